@@ -5,7 +5,7 @@ enum {
     FEW_QUERIES = 48,
     THIN_LINES = 16,
     FORWARD_TILE = 128,
-    LARGEST_TEAM = 4,
+    LARGEST_TEAM = 8, // its heads of one token then fill 2 KB, which memory serves best
     MOST_COST = INT32_MAX / 2,
 };
 
@@ -24,10 +24,10 @@ static int32_t choose_most_queries(const Problem *p, const Gpu *gpu) {
     return may_be_mixed(p) ? FEW_QUERIES : 0;
 }
 
-static int32_t choose_members(const Work *work, int32_t tile_rows, const Gpu *gpu) {
+static int32_t choose_members(const Work *work, int32_t tile_rows, int32_t blocks) {
     int32_t tiles = work->problem.kv_heads * (work->group % tile_rows ? 1 : work->group / tile_rows);
     int32_t members = LARGEST_TEAM;
-    while (tiles % members || gpu->multiprocessors % members) members--;
+    while (tiles % members || blocks % members) members--;
     return members;
 }
 
@@ -56,7 +56,7 @@ const Variant *exa_plan_decoding(Work *work, const Gpu *gpu, Arena *arena) {
     double tiles = p->batch * ceil(lines / order.tile_rows);
     if (p->packed) tiles = fmin(tiles, p->batch + (double)p->queries * work->group / order.tile_rows);
     int64_t cost = ceil_div(p->max_keys, order.tile_keys) + TILE_COST;
-    order.members = choose_members(work, order.tile_rows, gpu);
+    order.members = choose_members(work, order.tile_rows, blocks);
     double most_cost = tiles * p->kv_heads / order.members * (double)cost;
     if (most_cost > MOST_COST || tiles * p->kv_heads * order.tile_rows > MOST_COST) return NULL;
 

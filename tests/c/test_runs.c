@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { MOST_SEQUENCES = 9, MOST_TILES = 96, MOST_BLOCKS = 64, MOST_TEAMS = 40, MOST_MEMBERS = 4 };
+enum { MOST_SEQUENCES = 9, MOST_TILES = 192, MOST_BLOCKS = 64, MOST_TEAMS = 40, MOST_MEMBERS = 8 };
 
 typedef struct {
     int32_t taken[MOST_BLOCKS];

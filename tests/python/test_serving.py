@@ -26,6 +26,17 @@ def test_one_token(backend, case):
 
 @pytest.mark.cases(
     [
+        RAGGED.but(heads=2 * heads, kv_heads=heads, page=page, only_on="cuda")
+        for heads in (6, 8, 24)
+        for page in (None, 16)
+    ]
+)
+def test_teams_of_many_key_heads(backend, case):
+    check_serving(backend, case)
+
+
+@pytest.mark.cases(
+    [
         grouped(queries, group, SIZES[(row + column) % 4], keys=700, batch=1, only_on=only_on)
         for row, queries in enumerate((2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 70))
         for column, group in enumerate(GROUPS)
