@@ -74,9 +74,9 @@ foreach(kind plain general)
     variant(decode 576 ${kind} 64 32 LOADER=GATHER_LOADER TURNS=0 K_STAGES=4 V_STAGES=4)
 endforeach()
 
-# A buffer of K also holds the 8-bit V. A third buffer of widened V gains more than a third one of K.
+# A buffer of K also holds the 8-bit V. Its loading and its widening each need a third buffer to stay ahead.
 variant(forward 64 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_PIECES=2 K_STAGES=3 V_STAGES=3 TURNS=0)
-variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_PIECES=4 V_STAGES=3 TURNS=0)
+variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_PIECES=4 K_STAGES=3 V_STAGES=3 TURNS=0)
 variant(forward 256 masked 128 64 LOADER=FP8_LOADER V_STAGES=3)
 
 # One warpgroup and no pipeline, so that several blocks share a multiprocessor.

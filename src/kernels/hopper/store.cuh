@@ -29,8 +29,8 @@ INLINE void stage_box(uint32_t staging, const float *x, const float *factor) {
     }
 }
 
-// This warp's own room for boxes on their way out, used in turn from `next`.
-enum { STAGING_BOXES = 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
+// This warp's own room for boxes on their way out, used in turn. FP8 gains more from another buffer of keys.
+enum { STAGING_BOXES = FP8 && D == 128 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
 
 // `boxes_before` have gone through this staging since it was last known to be idle, or any even number more.
 INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, const float *x,
