@@ -26,7 +26,7 @@ INLINE void load_bias_pairs(const View *bias, Corner at, uint32_t *pairs) {
     int row = at.row + first_line(), last = at.sequence->queries - 1;
     UNROLLED_FOR (int i = 0; i < SCORES / 2; i++)
         pairs[i] =
-            __ldg((const uint32_t *)(corner + min(row + row_of(2 * i), last) * bias->stride[ROW] + key_of(2 * i)));
+            __ldca((const uint32_t *)(corner + min(row + row_of(2 * i), last) * bias->stride[ROW] + key_of(2 * i)));
 }
 
 INLINE void start_early(const Work *work, Corner at, Early *early) {
@@ -53,8 +53,8 @@ INLINE void add_bias_elements(View bias, int type, Corner at, float *s) {
         if (i % 16 == 0 && (KEYS_DOWN ? at.row + row_of(i) > last_row : at.key + key_of(i) > last_key)) return;
         int64_t index = corner + index_of(&bias, 0, head_in(lines, i), min(row_in(lines, i), last_row),
                                           min(key + key_of(i), last_key));
-        if (type == EXA_FLOAT32) s[i] += __ldg((const float *)bias.data + index);
-        else s[i] += half_of_pair(bias.type, __ldg((const uint16_t *)bias.data + index), false);
+        if (type == EXA_FLOAT32) s[i] += __ldca((const float *)bias.data + index);
+        else s[i] += half_of_pair(bias.type, __ldca((const uint16_t *)bias.data + index), false);
     }
 }
 

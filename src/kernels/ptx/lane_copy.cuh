@@ -30,7 +30,7 @@ INLINE void barrier_expect_chunks(Barrier *barrier) {
 INLINE uint2 load_eight_bytes(Address from, bool real, uint64_t policy) {
     uint2 x = {0, 0};
     asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0;"
-                 " @p ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v2.u32 {%0, %1}, [%2], %4;}"
+                 " @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.u32 {%0, %1}, [%2], %4;}"
                  : "+r"(x.x), "+r"(x.y)
                  : "l"(from), "r"((int)real), "l"(policy));
     return x;
@@ -39,7 +39,7 @@ INLINE uint2 load_eight_bytes(Address from, bool real, uint64_t policy) {
 INLINE uint4 load_chunk(Address from, bool real, uint64_t policy) {
     uint4 x = {0, 0, 0, 0};
     asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0;"
-                 " @p ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6;}"
+                 " @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6;}"
                  : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
                  : "l"(from), "r"((int)real), "l"(policy));
     return x;

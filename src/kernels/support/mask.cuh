@@ -15,7 +15,7 @@ INLINE uint32_t read_word(const char *first, int64_t stride, int count) {
     uint32_t word = 0;
     if (count == 32 && stride == 1 && (uintptr_t)first % 16 == 0) {
         UNROLLED_FOR (int i = 0; i < 2; i++) {
-            uint4 x = __ldg((const uint4 *)first + i);
+            uint4 x = __ldca((const uint4 *)first + i);
             word |= (nonzero_bytes(x.x) | nonzero_bytes(x.y) << 4 | nonzero_bytes(x.z) << 8 | nonzero_bytes(x.w) << 12)
                     << 16 * i;
         }

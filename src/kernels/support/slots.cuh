@@ -39,8 +39,8 @@ INLINE void dot_rows(const Problem *p, int type, const Slot *slot, int row, floa
 #pragma unroll 2
     for (int column = first; column < p->value_size; column += step)
         UNROLLED_FOR (int r = 0; r < 2; r++)
-            sums[r] = dot_pairs(type, __ldg((const uint4 *)(outs[r] + column)),
-                                __ldg((const uint4 *)(d_outs[r] + column)), sums[r]);
+            sums[r] = dot_pairs(type, __ldca((const uint4 *)(outs[r] + column)),
+                                __ldca((const uint4 *)(d_outs[r] + column)), sums[r]);
 }
 
 // +inf gives a row no weights. A huge LSE is so coarsely rounded that a weight could overflow, so it is raised.
