@@ -12,6 +12,8 @@ enum {
     L2_SHARES = 3,
     // Neighbouring key tiles add to the same dQ one after the other. Other heads between them give each the time.
     INTERLEAVED_HEADS = 8,
+    // Under a block mask a block of queries meets few key tiles. With as many heads it would leave L2 between them.
+    SPARSE_HEADS = 4,
 };
 
 static bool has_pairs(const View *bias, int32_t type) {
@@ -46,7 +48,7 @@ static TileOrder order_of(const Work *work, const Variant *variant, const Gpu *g
     } else {
         order.heads = p->kv_heads, order.tile_rows = variant->tile_keys, order.tiles_keys = true;
         order.section_rows = rows / 2 / work->group; // the sums of dQ take as much again
-        order.fewest_units = INTERLEAVED_HEADS;
+        order.fewest_units = present(&p->tile_mask.tiles) && !present(&p->mask) ? SPARSE_HEADS : INTERLEAVED_HEADS;
     }
     return order;
 }
