@@ -153,12 +153,15 @@ def _real_keys(attention_mask: Tensor | None, offset: int | Tensor, length: int)
     if attention_mask is None:
         return None, False
     known = attention_mask.shape[1]
+    is_captured = torch.compiler.is_compiling() or (attention_mask.is_cuda and torch.cuda.is_current_stream_capturing())
     if isinstance(offset, Tensor):
         index = torch.arange(length, device=attention_mask.device) + offset
         real = (attention_mask[:, index.clamp(max=known - 1)] & (index < known)).int()
+    elif not is_captured and offset + length <= known and attention_mask.all():
+        return None, False  # the host bounds a generation, and the launches below would cost it 2%
     else:
         real = torch.nn.functional.pad(attention_mask.int(), (-offset, offset + length - known))
-    if torch.compiler.is_compiling() or (real.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_captured:
         return real, True
     runs = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
     is_whole, is_one_run = torch.stack([real.all(), (runs == 1).all()]).tolist()
