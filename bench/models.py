@@ -1,9 +1,11 @@
 """Whole training steps and generations through Transformers, beside its own ways of attention."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from bench.machine import Machine
@@ -41,13 +43,15 @@ def compare(
     for way in ways:  # cuDNN makes a plan for each new length, which is not counted
         using(way)()
     peaks = {way: machine.peak_bytes(using(way)) for way in ways}
-    turns = [{way: machine.wall_seconds(using(way), 1) for way in ways} for _ in range(rounds)]
-    best = {way: min(turn[way] for turn in turns) for way in ways}
-    figures = (f"{way} {best[way] * 1e3:8.1f} ms {peaks[way] / 2**20:6.0f} MiB" for way in ways)
-    print(f"{title:18}", *figures, f"{best['sdpa'] / best['exattn']:.2f}x", sep="  ", flush=True)
+    # The host's speed drifts, so each round gives a ratio of its own, and the ways take turns to go first.
+    turns = [{way: machine.wall_seconds(using(way), 1) for way in ways[:: (-1) ** n]} for n in range(rounds)]
+    seconds = {way: statistics.median(turn[way] for turn in turns) for way in ways}
+    low, ratio, high = np.quantile([turn["sdpa"] / turn["exattn"] for turn in turns], (0.25, 0.5, 0.75))
+    figures = (f"{way} {seconds[way] * 1e3:8.1f} ms {peaks[way] / 2**20:6.0f} MiB" for way in ways)
+    print(f"{title:18}", *figures, f"{ratio:.2f}x (quartiles {low:.2f} and {high:.2f})", sep="  ", flush=True)
     for way in ways:
         name = model.config.model_type
-        machine.record.chart(f"{name}-time", f"Time, {name}", "", "ms").add(way, title, best[way] * 1e3)
+        machine.record.chart(f"{name}-time", f"Time, {name}", "", "ms").add(way, title, seconds[way] * 1e3)
         machine.record.chart(f"{name}-memory", f"Peak memory, {name}", "", "MiB").add(way, title, peaks[way] / 2**20)
 
 
@@ -88,4 +92,4 @@ def llama(machine: Machine, rounds: int) -> None:
         compare(machine, model, f"train {name}", step, rounds)
         options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
         generate = partial(model.eval().generate, **make_batch(machine, lengths, "left"), **options)
-        compare(machine, model, f"generate {name}", generate, 4 * rounds)  # the host bounds it, so it varies more
+        compare(machine, model, f"generate {name}", generate, 8 * rounds)  # the host bounds it, so it varies more
