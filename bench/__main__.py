@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import exattn
-from bench import cells, decoding, eight_bits, lengths, models, races, reports
+from bench import cells, decoding, eight_bits, lengths, models, races, reports, traffic
 from bench.machine import Cpu, Gpu
 
 RACES = {
@@ -31,6 +31,7 @@ REPORTS = {
     "quantize": eight_bits.report,
     "transformers": models.llama,
     "length": lengths.report,
+    "traffic": traffic.report,
     "blocks": reports.blocks,
     "gpt2": models.gpt2,
 }

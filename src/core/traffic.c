@@ -115,16 +115,24 @@ Account exa_open_account(const Problem *p, exa_explanation *explanation) {
     return account;
 }
 
+// Tiles that add to sums in turn wait for one another, and so their wave breaks into convoys. These figures are fitted
+// to an H100's counters.
+static double convoy_size(double sharers, bool slants, bool drifts) {
+    return slants ? fmin(drifts ? sharers / 4 : sharers, 24) : sharers * 2 / 3;
+}
+
 // Tiles that start together walk in step, so such a wave fetches each token from memory once for all of them. The next
 // wave finds the token again only if all that the two waves meet fits the cache.
 static double fetched_tokens(const Sequence *s, const Stream *stream) {
     double room = stream->cache_bytes / (stream->load_bytes + stream->sum_bytes), kept = room / stream->units;
     double sharers = fmax(stream->workers / stream->units, 1) / stream->readers, tile = stream->tile_tokens;
-    double fetched = count_visits(s, stream, tile * fmax(sharers, 1), kept) / fmin(sharers, 1);
     // Under a mask that slants, every other wave starts staggered, each tile a tile's length behind the one before.
     bool slants = s->high < s->keys || s->low > 1 - s->queries;
-    if (slants && sharers > 1 && stream->workers * tile / stream->readers > room)
-        fetched = (fetched + count_visits(s, stream, tile, kept)) / 2;
+    bool drifts = slants && sharers > 1 && stream->workers * tile / stream->readers > room;
+    bool in_turn = stream->sums_in_l2 && stream->sum_bytes > 0;
+    if (in_turn) sharers = fmax(convoy_size(fmin(sharers, held_tokens(s, stream) / tile), slants, drifts), 1);
+    double fetched = count_visits(s, stream, tile * fmax(sharers, 1), kept) / fmin(sharers, 1);
+    if (drifts && !in_turn) fetched = (fetched + count_visits(s, stream, tile, kept)) / 2;
     return fmax(fetched, tokens_in_use(s, stream->tiles_keys));
 }
 

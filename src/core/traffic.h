@@ -26,7 +26,7 @@ typedef struct {
     bool loads_again;   // an earlier kernel has read those too
     double sum_bytes;   // float32, added to by each tile
     bool sums_in_place; // they are the output
-    bool sums_in_l2;    // L2 does the adding, so they travel one way
+    bool sums_in_l2;    // L2 does the adding, in a fixed order of tiles, and they travel one way
     double workers;     // tiles at work at once
     double units;       // among which those are spread
     double cache_bytes; // that the workers share

@@ -1,4 +1,4 @@
-// The traffic model against counting: pairs one by one, and a GPU's real order of tiles replayed through a cache.
+// The traffic model against counting: pairs one by one, a GPU's order of tiles replayed through a cache, and a card.
 #include "harness.h"
 
 #include <stdlib.h>
@@ -119,14 +119,13 @@ static void expect_replay_to_agree(Sizes s, bool backward) {
             if (w->steps.end > w->steps.begin) busy++, fetches += misses(&cache, w->first_block + --w->steps.end);
         }
     }
-    // Beyond the least, the backward pass reads d_out once more, and writes each sum that it fetches.
+    // Beyond the least, the backward pass reads d_out once more.
     double once = e.least_bytes - blocks * loads + (backward ? blocks * loads / 2 : 0);
-    double l2 = once + (double)cache.clock * (loads + sums),
-           memory = once + fetches * (loads + 2 * sums) - blocks * sums;
+    double l2 = once + (double)cache.clock * (loads + sums), memory = once + fetches * loads;
     EXPECT_THAT(fabs(e.l2_bytes / l2 - 1) < 0.01, "the model has %g bytes of L2, the replay %g", e.l2_bytes, l2);
-    // The model knows only roughly how far the backward pass's tiles drift apart.
+    // The replay's tiles never wait for one another, so the backward pass is held to a card's counters, below.
     double ratio = e.memory_bytes / memory;
-    EXPECT_THAT(fmax(ratio, 1 / ratio) < (backward ? 2 : 1.1), "the model has %g bytes of memory, the replay %g",
+    EXPECT_THAT(backward || fmax(ratio, 1 / ratio) < 1.1, "the model has %g bytes of memory, the replay %g",
                 e.memory_bytes, memory);
     free(cache.last_use), free(cache.uses);
 }
@@ -140,6 +139,25 @@ static void test_replays(void) {
         {1, 131072, 131072, 4, 2, 64, 4096, 0},
     };
     for (size_t n = 0; n < 2 * COUNT(all); n++) expect_replay_to_agree(all[n / 2], n % 2);
+}
+
+// As the benchmark's group `traffic` measured them on an H100.
+static void test_counters_of_the_backward_pass(void) {
+    static const struct {
+        Sizes sizes;
+        double megabytes;
+    } all[] = {
+        {{16, 1024, 1024, 16, 16, 128, -1, 0}, 721},    {{1, 16384, 16384, 16, 16, 128, -1, 0}, 2083},
+        {{4, 4096, 4096, 16, 16, 128, -1, -1}, 1483},   {{2, 8192, 8192, 32, 8, 128, -1, 0}, 6476},
+        {{1, 65536, 65536, 4, 1, 128, -1, 0}, 5290},    {{1, 131072, 131072, 1, 1, 128, -1, -1}, 3028},
+        {{1, 262144, 262144, 1, 1, 128, -1, 0}, 14518}, {{1, 16384, 16384, 16, 16, 128, 1024, 0}, 972},
+        {{1, 32768, 1024, 16, 16, 128, -1, -1}, 1504},
+    };
+    for (size_t n = 0; n < COUNT(all); n++) {
+        double model = explain(all[n].sizes, true, "h100").memory_bytes / 1e6;
+        EXPECT_THAT(fabs(model / all[n].megabytes - 1) < 0.25, "the model has %g MB, the card %g", model,
+                    all[n].megabytes);
+    }
 }
 
 static void test_named_devices(void) {
@@ -164,5 +182,6 @@ int main(void) {
     test_counts_of_small_problems();
     test_named_devices();
     test_replays();
+    test_counters_of_the_backward_pass();
     return 0;
 }

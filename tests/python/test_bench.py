@@ -11,7 +11,7 @@ import exattn
 
 sys.path.append(str(Path(__file__).parents[2]))
 from bench import __main__ as bench
-from bench import cells, lengths, machine, reports
+from bench import cells, lengths, machine, reports, traffic
 
 pytestmark = [pytest.mark.unguarded]
 
@@ -48,3 +48,10 @@ def test_sampled_rows_show_a_wrong_one(name):
     assert max(lengths.sampled_errors(*inputs, d_out, results).values()) < 1e-4
     results[["out", "dq", "dk", "dv"].index(name)][0, -1 - lengths.MARGIN] *= 1.01
     assert lengths.sampled_errors(*inputs, d_out, results)[name] == pytest.approx(0.01, rel=0.05)
+
+
+def test_the_profilers_rows_are_summed_for_each_call():
+    kernels = [("first", "1,000"), ("second", "20"), (f"at::{traffic.SEPARATOR}(long)", "7"), ("third", "3")]
+    rows = [f'"{kernel}","{counter}","{value}"' for kernel, value in kernels for counter in traffic.COUNTERS]
+    table = "\n".join(["==PROF== Connected", '"Kernel Name","Metric Name","Metric Value"', *rows])
+    assert traffic.bytes_of_calls(table) == [{"memory": 2040, "l2": 2040}, {"memory": 6, "l2": 6}]
