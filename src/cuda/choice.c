@@ -45,13 +45,13 @@ static bool is_better(const Problem *p, const Variant *a, const Variant *b, cons
 
 const Variant *exa_choose_variant(const Work *work, Pass pass, const Gpu *gpu) {
     const Problem *p = &work->problem;
-    int32_t size = max32(p->head_size, p->value_size);
     Kind kind = kind_of(work);
     Loader loader = loader_of(p, pass, kind);
     int32_t type = loader == FP8_LOADER ? EXA_FLOAT16 : p->type;
     const Variant *best = NULL;
     for (const Variant *v = exa_variants; v < exa_variants + exa_variant_count; v++) {
-        if (v->pass != pass || v->loader != loader || v->type != type || v->head_size < size) continue;
+        if (v->pass != pass || v->loader != loader || v->type != type) continue;
+        if (v->head_size < p->head_size || value_size_of(v) < p->value_size) continue;
         if (!serves(v->kind, kind)) continue;
         if (!best || is_better(p, v, best, gpu)) best = v;
     }

@@ -55,11 +55,10 @@ static void count_copies(const Account *account, const Copies *copies) {
 // Of one tile against one streamed token of one head.
 static double count_operations(const Variant *variant, int32_t tile_rows) {
     Pass pass = variant->pass;
-    int32_t products = pass == BACKWARD_FUSED_PASS     ? 5
-                       : pass == BACKWARD_KEYS_PASS    ? 4
-                       : pass == BACKWARD_QUERIES_PASS ? 3
-                                                       : 2;
-    return 2.0 * products * variant->head_size * tile_rows;
+    bool makes_dq = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS;
+    bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
+    int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));
+    return 2.0 * (columns + makes_dq * variant->head_size) * tile_rows;
 }
 
 static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, const Gpu *gpu) {
@@ -79,7 +78,7 @@ static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, 
                      .units = fmin((double)section / order->section_unit, sweep->blocks),
                      .cache_bytes = (double)gpu->l2_bytes / L2_COPIES};
     if (variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys)
-        stream.sum_bytes = group * variant->head_size * sizeof(float);
+        stream.sum_bytes = group * columns_of_sums(variant) * sizeof(float);
     if (variant->pass == BACKWARD_QUERIES_PASS)
         stream.loads_again = true, stream.tile_bytes = group * account->query_bytes;
     exa_count_stream(account, &stream);

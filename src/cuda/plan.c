@@ -92,7 +92,7 @@ static void take_slots(Work *work, const Variant *variant, Arena *arena) {
         slots->turns = take(arena, 2 * count, sizeof(uint32_t));
         // A lone key tile both opens and closes each dQ.
         if (p->max_keys > variant->tile_keys)
-            slots->dq_sums = take(arena, count * slots->rows * variant->head_size, sizeof(float));
+            slots->dq_sums = take(arena, count * slots->rows * columns_of_sums(variant), sizeof(float));
     }
     if (has_row_lists(p)) slots->reaches = take(arena, count, sizeof(Reach));
     if (present(&p->tile_mask.tiles)) {

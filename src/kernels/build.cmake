@@ -75,7 +75,7 @@ macro(variant source head_size kind queries keys)
             add_image(${name} hopper/${source}.cu "${faults}")
         endif()
         string(APPEND rows "    {\"${name}\", ${symbol}, ${pass}_PASS, ${CMAKE_MATCH_2}, ${head_size}, ${queries}, "
-            "${keys}, ${threads}, ${RESIDENTS}, ${KIND}_KIND, ${LOADER}},\n")
+            "${keys}, ${threads}, ${RESIDENTS}, ${KIND}_KIND, ${LOADER}, ${VALUE_SIZE}},\n")
     endforeach()
 endmacro()
 

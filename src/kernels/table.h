@@ -25,7 +25,15 @@ typedef struct {
     int32_t residents; // blocks on a multiprocessor
     Kind kind;
     Loader loader;
+    int32_t narrower_values; // their size, or 0 if that is the head size
 } Variant;
+
+static inline int32_t value_size_of(const Variant *variant) {
+    return variant->narrower_values ? variant->narrower_values : variant->head_size;
+}
+
+// Of the float32 sums of dQ, which are kept in whole boxes.
+static inline int32_t columns_of_sums(const Variant *variant) { return (variant->head_size + 63) / 64 * 64; }
 
 enum { MOST_VARIANTS = 256 };
 

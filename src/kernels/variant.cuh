@@ -22,6 +22,7 @@ enum { ROW_BYTES = 2 * BOX_COLUMNS, WARP_BOX_BYTES = 16 * ROW_BYTES };
 // Of Q and K. Two 8-bit columns lie where one of 16 bits would.
 enum { PIECES = FP8 ? D / 32 : D / 16, BOXES = (PIECES + 3) / 4 };
 // Of one warpgroup's output.
-enum { VALUES = LATENT ? LATENT_VALUES / 2 : D, VALUE_BOXES = VALUES / BOX_COLUMNS };
+enum { VALUES = LATENT ? LATENT_VALUES / 2 : VALUE_SIZE ? (int)VALUE_SIZE : (int)D };
+enum { VALUE_PIECES = VALUES / 16, VALUE_BOXES = (VALUE_PIECES + 3) / 4 };
 // FP8 values are widened to float16, which is quickest and exact.
 enum { OUT_TYPE = FP8 ? EXA_BFLOAT16 : (int)TYPE };

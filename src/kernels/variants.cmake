@@ -6,6 +6,7 @@
 # loop. To that, the capped kind adds a soft cap and the dropped kind dropout. The general kind tests every score option
 # at run time, and serves wherever another kind has no row. The switches, with their defaults:
 set(default_switches
+    VALUE_SIZE=0  # if it is less than the head size
     GROUPS=2      # consumer warpgroups
     RESIDENTS=1   # blocks on a multiprocessor
     Q_STAGES=1    # buffers for Q, and in the backward pass for dO
@@ -30,6 +31,17 @@ foreach(kind plain masked capped dropped)
 endforeach()
 # At this head size the exponentials take as long as the products, and a third warpgroup hides them better.
 variant(forward 64 plain 192 128 LATE_GUARD=1 GROUPS=3 Q_STAGES=2 K_STAGES=4 V_STAGES=3)
+
+# Sizes between the powers of two keep the tiles of 128, and multiply fewer of their columns.
+foreach(size 80 96)
+    math(EXPR pieces "${size} / 16")
+    variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_PIECES=${pieces} K_STAGES=3)
+    variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0)
+endforeach()
+# Q, two buffers of K and two of V fill shared memory. dK and dV together are too large for one sweep.
+variant(forward 192 plain 128 128 VALUE_SIZE=128)
+variant(backward_keys 192 plain 64 64 VALUE_SIZE=128 Q_STAGES=2 K_STAGES=1 TURNS=0 HELD_PIECES=8)
+variant(backward_queries 192 plain 128 64 VALUE_SIZE=128 K_STAGES=3 V_STAGES=3)
 
 foreach(kind plain masked)
     # The output takes half of the registers and Q a quarter of shared memory. The softmax hardly matters.

@@ -221,7 +221,7 @@ static void expect_maps(const char *kernel, const CUlaunchConfig *config, const 
     const Arguments *a = argument;
     const Problem *p = &a->work.problem;
     Pass pass = variant->pass;
-    EXPECT(variant->type == p->type && variant->head_size >= max32(p->head_size, p->value_size));
+    EXPECT(variant->type == p->type && variant->head_size >= p->head_size && value_size_of(variant) >= p->value_size);
     if (pass == DECODE_PASS || pass == DECODE_THIN_PASS) {
         EXPECT(a->work.runs.order.teams * a->work.runs.order.members == (int32_t)config->gridDimX);
         return; // it has no maps

@@ -64,13 +64,24 @@ LARGE = [
     Case(300, heads=4, kv_heads=2, causal=True, deterministic=False),
 ]
 
+# Kernels that multiply only some columns of their last box, or fewer for values than for keys.
+BETWEEN = [
+    case.but(size=size, value_size=value_size, only_on="cuda")
+    for size, value_size in ((72, 72), (80, 40), (96, 96), (24, 88), (192, 128), (136, 64))
+    for case in (
+        Case(321, 130, causal=True, buffers="float32"),
+        Case(2100, 1900, batch=2, heads=6, kv_heads=2, causal=True, spread=6.0),
+        Case(packed=(130, 0, 1, 257, 64), window=(90, 20), sinks=True),
+    )
+]
+
 
 @pytest.mark.cases(LENGTHS)
 def test_lengths(backend, dtype, case):
     check_case(backend, dtype, case)
 
 
-@pytest.mark.cases(SIZES)
+@pytest.mark.cases(SIZES + BETWEEN)
 def test_head_sizes(backend, dtype, case):
     check_case(backend, dtype, case)
 

@@ -13,6 +13,7 @@ enum {
     HALF_BYTES = HALF_FLOATS * sizeof(float),
 };
 static_assert(FUSED && GROUPS == 2 && QUERY_BOXES * BOXES == 2, "each warpgroup computes 64 x 64 of dQ");
+static_assert((int)VALUES == D, "dK and dV have the same size");
 
 typedef struct {
     KeyTiles tiles;
@@ -94,9 +95,9 @@ INLINE void close_dq(const Consumer *c, const Problem *p, float *dq, const float
             dq[4 * i] += x.x, dq[4 * i + 1] += x.y, dq[4 * i + 2] += x.z, dq[4 * i + 3] += x.w;
         }
     __syncwarp();
-    if (p->dq.type != EXA_FLOAT32) stage_box(shared_address(OWN->dq[c->at.warp]), dq, factor);
+    if (p->dq.type != EXA_FLOAT32) stage_box(shared_address(OWN->dq[c->at.warp]), dq, 4, factor);
     else
-        store_float32_box(&p->dq, p->head_size, dq_slab(step_at(c->at.step - 1), c->at.warp), dq_box(c->at.warp), dq,
+        store_float32_box(&p->dq, p->head_size, dq_slab(step_at(c->at.step - 1), c->at.warp), dq_box(c->at.warp), dq, 4,
                           factor);
 }
 
@@ -127,8 +128,8 @@ INLINE void step(Consumer *c, const Work *work, bool add) {
     await_rows(at);
     take_turn(at->warp);
     mma_fence();
-    issue_scores(s, TILES->k[at->item % 2], at->warp / 4 * 64, NULL, 0, q);
-    issue_scores(dp, TILES->v, at->warp / 4 * 64, NULL, 0, d_out);
+    issue_scores(s, PIECES, TILES->k[at->item % 2], at->warp / 4 * 64, NULL, 0, q);
+    issue_scores(dp, PIECES, TILES->v, at->warp / 4 * 64, NULL, 0, d_out);
     pass_turn(at->warp);
     read_flags(at);
     Bits visible = visible_bits(&work->problem, corner_at(at), at->flags & STEP_EDGE);
@@ -150,8 +151,8 @@ INLINE void step(Consumer *c, const Work *work, bool add) {
     if (c->owed) await_owed_ds(c);
     take_turn(at->warp);
     issue_dq(c, dq); // of garbage in the very first step: a product under a condition would serialize the others
-    issue_weighted_sum(c->dv, weights, d_out, add);
-    issue_weighted_sum(c->dk, ds, q, add);
+    issue_weighted_sum(c->dv, D, weights, d_out, add);
+    issue_weighted_sum(c->dk, D, ds, q, add);
     mma_commit();
     pass_turn(at->warp);
     fence_shared();

@@ -38,10 +38,8 @@ INLINE void receive_slopes(const Work *work, const Cursor *at, const Early *earl
     }
 }
 
-INLINE void consume(const Arguments *a, int warp) {
-    TAKE_REGISTERS(CONSUMER_REGISTERS);
+INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
     const Work *work = &a->work;
-    bool owns_dk = warp >= 4;
     const char *kept = owns_dk ? TILES->v : TILES->k[0];
     for (Cursor at = {warp}; await_item(&at); at.item++) {
         float sums[D / 2];
@@ -54,7 +52,7 @@ INLINE void consume(const Arguments *a, int warp) {
             Early early;
             await_rows(&at);
             mma_fence();
-            issue_scores(x, kept, 0, pieces, HELD_PIECES, TILES->rows[at.rows.stage][owns_dk]);
+            issue_scores(x, pieces_of(!owns_dk), kept, 0, pieces, HELD_PIECES, TILES->rows[at.rows.stage][owns_dk]);
             read_flags(&at);
             Bits visible = visible_bits(&work->problem, corner_at(&at), !owns_dk && at.flags & STEP_EDGE);
             start_early(work, corner_at(&at), &early);
@@ -67,10 +65,10 @@ INLINE void consume(const Arguments *a, int warp) {
             pack_fragment(packed, x);
 
             mma_fence();
-            issue_weighted_sum(sums, packed, TILES->rows[at.rows.stage][!owns_dk], add);
+            issue_weighted_sum(sums, 16 * pieces_of(owns_dk), packed, TILES->rows[at.rows.stage][!owns_dk], add);
             mma_commit();
             MMA_WAIT(0);
-            pin(sums, D / 2);
+            pin(sums, 8 * pieces_of(owns_dk));
             release_rows(&at);
             at.step++;
         }
@@ -93,6 +91,10 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
         if (warp == 0) lead(&a);
     } else {
-        consume(&a, warp - 4);
+        TAKE_REGISTERS(CONSUMER_REGISTERS);
+        // Products of different sizes need a copy of the code for each warpgroup.
+        if ((int)VALUES == D) consume(&a, warp - 4, warp >= 8);
+        else if (warp >= 8) consume(&a, warp - 4, true);
+        else consume(&a, warp - 4, false);
     }
 }

@@ -14,10 +14,10 @@ INLINE void step(const Work *work, Cursor *at, float *dq, const float *lse, cons
     Bits visible = visible_bits(&work->problem, corner_at(work, at), at->flags & STEP_EDGE);
     take_turn(at->warp);
     mma_fence();
-    issue_scores(s, TILES->q[at->q.stage][0], at->warp / 4 * 64, NULL, 0, TILES->k[at->k.stage]);
+    issue_scores(s, PIECES, TILES->q[at->q.stage][0], at->warp / 4 * 64, NULL, 0, TILES->k[at->k.stage]);
     await_values(at);
     mma_fence();
-    issue_scores(dp, TILES->q[at->q.stage][1], at->warp / 4 * 64, NULL, 0, TILES->v[at->v.stage]);
+    issue_scores(dp, VALUE_PIECES, TILES->q[at->q.stage][1], at->warp / 4 * 64, NULL, 0, TILES->v[at->v.stage]);
     pass_turn(at->warp);
     start_early(work, corner_at(work, at), &early);
 
@@ -33,7 +33,7 @@ INLINE void step(const Work *work, Cursor *at, float *dq, const float *lse, cons
     pack_fragment(ds, dp);
 
     mma_fence();
-    issue_weighted_sum(dq, ds, TILES->k[at->k.stage], add);
+    issue_weighted_sum(dq, D, ds, TILES->k[at->k.stage], add);
     mma_commit();
     MMA_WAIT(0);
     pin(dq, D / 2);
@@ -52,7 +52,7 @@ INLINE void consume(const Arguments *a, int warp) {
             step(&a->work, &at, dq, lse, delta, add);
 
         await_keys(&at);
-        store_rows(&a->dq, &p->dq, p->head_size, warp_slab(tile_slab(item_at(at.item)), 16 * warp), dq, factor,
+        store_rows(&a->dq, &p->dq, p->head_size, warp_slab(tile_slab(item_at(at.item)), 16 * warp), dq, PIECES, factor,
                    TILES->k[at.k.stage] + warp * STAGING_BYTES, 0);
         await_staging_idle();
         release_keys(&at);

@@ -31,9 +31,10 @@ INLINE void load_tiles(const Arguments *a, Corner tile) {
     Slab rows = {tile.batch, tile.head, s->q_start + tile.row, min(s->queries - tile.row, BIAS_TILE)};
     Slab keys = {tile.batch, tile.head / a->work.group, s->k_start + tile.key, min(s->keys - tile.key, BIAS_TILE)};
     barrier_expect(&OWN->full, 4 * QUERY_TILE_BYTES);
-    load_tile(OWN->q, BIAS_TILE, &a->q, rows, &OWN->full),
-        load_tile(OWN->d_out, BIAS_TILE, &a->d_out, rows, &OWN->full);
-    load_tile(OWN->k, BIAS_TILE, &a->k, keys, &OWN->full), load_tile(OWN->v, BIAS_TILE, &a->v, keys, &OWN->full);
+    load_tile(OWN->q, BIAS_TILE, BOXES, &a->q, rows, &OWN->full),
+        load_tile(OWN->d_out, BIAS_TILE, BOXES, &a->d_out, rows, &OWN->full);
+    load_tile(OWN->k, BIAS_TILE, BOXES, &a->k, keys, &OWN->full),
+        load_tile(OWN->v, BIAS_TILE, BOXES, &a->v, keys, &OWN->full);
 }
 
 INLINE void add_tile(const Arguments *a, Corner at, uint32_t parity, float *sums) {
@@ -48,8 +49,8 @@ INLINE void add_tile(const Arguments *a, Corner at, uint32_t parity, float *sums
     barrier_wait(&OWN->full, parity);
     __syncwarp();
     mma_fence();
-    issue_scores(s, OWN->q, 0, NULL, 0, OWN->k);
-    issue_scores(dp, OWN->d_out, 0, NULL, 0, OWN->v);
+    issue_scores(s, PIECES, OWN->q, 0, NULL, 0, OWN->k);
+    issue_scores(dp, PIECES, OWN->d_out, 0, NULL, 0, OWN->v);
     MMA_WAIT(0);
     pin(s, SCORES), pin(dp, SCORES);
     __syncthreads();

@@ -20,7 +20,7 @@ INLINE void store_output(const Arguments *a, uint32_t item, int warp, const Soft
     int line = first_line() + 8 * (lane() % 4);
     if (line < slab.rows) store_lse(p, slab.batch, slab.head, slab.token + line, line < 8 ? lse[0] : lse[1]);
     __syncwarp();
-    store_rows(&a->out, &p->out, p->value_size, slab, o, factor, ((Shared *)shared_memory)->staging[warp],
+    store_rows(&a->out, &p->out, p->value_size, slab, o, VALUE_PIECES, factor, ((Shared *)shared_memory)->staging[warp],
                item * VALUE_BOXES);
 }
 

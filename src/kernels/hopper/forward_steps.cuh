@@ -43,14 +43,14 @@ INLINE void issue_qk(Consumer *c) {
     mma_fence();
     int first = first_line_of(c->at.warp) / 64 * 64;
     if (LATENT) asm volatile("" : "+r"(first)); // or all of Q's many descriptors are held in registers
-    issue_scores(c->s, TILES->q[c->at.q.stage], first, c->q, HELD_PIECES, TILES->k[c->at.k.stage]);
+    issue_scores(c->s, PIECES, TILES->q[c->at.q.stage], first, c->q, HELD_PIECES, TILES->k[c->at.k.stage]);
 }
 
 // Without `values` it makes garbage: a product under a condition would serialize the others.
 INLINE void issue_pv(Consumer *c, bool values, bool add) {
     if (values) await_values(&c->at);
     mma_fence();
-    issue_weighted_sum(c->o, c->p, values_at(&c->at), add);
+    issue_weighted_sum(c->o, VALUES, c->p, values_at(&c->at), add);
     mma_commit();
 }
 

@@ -14,7 +14,7 @@ typedef struct {
     Barrier k_full[K_STAGES], k_free[K_STAGES], v_full, v_free, rows_full[Q_STAGES], rows_free[Q_STAGES];
     __align__(16) float statistics[Q_STAGES][2][TILE_QUERIES];
     __align__(1024) char k[K_STAGES][KEY_TILE_BYTES];
-    char v[KEY_TILE_BYTES];
+    char v[VALUE_TILE_BYTES];
     char rows[Q_STAGES][2][QUERY_TILE_BYTES]; // Q and dO, or after an item's last step the staging for dK and dV
 } KeyTiles;
 
@@ -77,8 +77,8 @@ INLINE void hand_over_staging(Leader *leader) {
 INLINE void load_values(const Arguments *a, const Leader *leader, const Item *item) {
     barrier_wait(&TILES->v_free, ~leader->items & 1);
     if (!elected()) return;
-    barrier_expect(&TILES->v_full, KEY_TILE_BYTES);
-    load_tile(TILES->v, TILE_KEYS, &a->v, tile_slab(item), &TILES->v_full);
+    barrier_expect(&TILES->v_full, VALUE_TILE_BYTES);
+    load_tile(TILES->v, TILE_KEYS, VALUE_BOXES, &a->v, tile_slab(item), &TILES->v_full);
 }
 
 INLINE void load_step(const Arguments *a, Leader *leader, const Item *item, QueryBlock block, uint32_t verdict) {
@@ -98,9 +98,9 @@ INLINE void load_step(const Arguments *a, Leader *leader, const Item *item, Quer
     if (elected()) publish_step(&TILES->queues, leader->steps, step);
     barrier_wait(&TILES->rows_free[stage], leader->rows.parity);
     if (elected()) {
-        barrier_expect(full, 2 * QUERY_TILE_BYTES + STATISTICS_BYTES);
-        load_tile(TILES->rows[stage][0], TILE_QUERIES, &a->q, slab, full);
-        load_tile(TILES->rows[stage][1], TILE_QUERIES, &a->d_out, slab, full);
+        barrier_expect(full, QUERY_TILE_BYTES + D_OUT_TILE_BYTES + STATISTICS_BYTES);
+        load_tile(TILES->rows[stage][0], TILE_QUERIES, BOXES, &a->q, slab, full);
+        load_tile(TILES->rows[stage][1], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
         load_bytes(shared_address(TILES->statistics[stage]),
                    a->work.slots.statistics + (int64_t)block.slot * 2 * TILE_QUERIES, STATISTICS_BYTES, full);
     }
@@ -148,7 +148,7 @@ INLINE void lead(const Arguments *a) {
         barrier_wait(&TILES->k_free[stage], ~(leader.items / K_STAGES) & 1);
         if (elected()) {
             barrier_expect(&TILES->k_full[stage], exists ? KEY_TILE_BYTES : 0);
-            if (exists) load_tile(TILES->k[stage], TILE_KEYS, &a->k, tile_slab(item), &TILES->k_full[stage]);
+            if (exists) load_tile(TILES->k[stage], TILE_KEYS, BOXES, &a->k, tile_slab(item), &TILES->k_full[stage]);
         }
         if (!exists) break;
         lead_item(a, &leader, item);
@@ -189,11 +189,13 @@ INLINE void await_rows(const Cursor *at) { barrier_wait(&TILES->rows_full[at->ro
 INLINE void release_rows(Cursor *at) { release(&TILES->rows_free[at->rows.stage]), advance(&at->rows, Q_STAGES); }
 INLINE void read_flags(Cursor *at) { at->flags = uniform(step_at(at->step)->flags); }
 
+INLINE int pieces_of(bool keys) { return keys ? (int)PIECES : VALUE_PIECES; }
+
 // Stores dK or dV through the staging that follows an item's last step.
 INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, const float *sums, int boxes_before) {
     const Problem *p = &a->work.problem;
     float gain = of_keys ? p->scale : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
     store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size,
-               warp_slab(tile_slab(item_at(at)), 16 * at->warp % TILE_KEYS), sums, factor,
+               warp_slab(tile_slab(item_at(at)), 16 * at->warp % TILE_KEYS), sums, pieces_of(of_keys), factor,
                TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
 }

@@ -1,4 +1,5 @@
-// Tiles in shared memory, and products of them. A tile of n rows is BOXES boxes of n x BOX_COLUMNS elements.
+// Tiles in shared memory, and products of them. A tile of n rows is some boxes of n x BOX_COLUMNS elements; products
+// leave out the columns of its last box that lie past the variant's size.
 #pragma once
 
 #include "kernels/fragment/fragment.cuh"
@@ -10,6 +11,7 @@ enum {
     QUERY_TILE_BYTES = TILE_QUERIES * BOXES * ROW_BYTES,
     KEY_TILE_BYTES = TILE_KEYS * BOXES * ROW_BYTES,
     VALUE_TILE_BYTES = TILE_KEYS * VALUE_BOXES * ROW_BYTES,
+    D_OUT_TILE_BYTES = TILE_QUERIES * VALUE_BOXES * ROW_BYTES,
 };
 // Of the tile that gives a fragment its lines.
 enum { HEIGHT = KEYS_DOWN ? TILE_KEYS : TILE_QUERIES };
@@ -20,8 +22,8 @@ static __device__ __align__(128) char empty_box[COUNTDOWN * ROW_BYTES];
 
 INLINE bool has_box(const TensorMap *map, Slab slab, int box) { return slab.rows > 0 && box < map->boxes; }
 
-INLINE void load_tile(void *to, int tile_rows, const TensorMap *map, Slab slab, Barrier *barrier) {
-    UNROLLED_FOR (int box = 0; box < BOXES; box++) {
+INLINE void load_tile(void *to, int tile_rows, int boxes, const TensorMap *map, Slab slab, Barrier *barrier) {
+    UNROLLED_FOR (int box = 0; box < boxes; box++) {
         uint32_t room = shared_address(to) + box * tile_rows * ROW_BYTES;
         if (has_box(map, slab, box)) load_box(room, &map->encoded, slab, box, barrier);
         else load_bytes(room, empty_box, tile_rows * ROW_BYTES, barrier);
@@ -42,12 +44,12 @@ INLINE void load_tile_piece(uint32_t *piece, const void *tile, int tile_rows, in
     load_piece(piece, piece_address(shared_address(tile) + (k / 4 * tile_rows + row) * ROW_BYTES, k % 4));
 }
 
-// s = (64 rows of `lines`, from `first`) x `positions`'. The first `held` pieces of those rows come from registers.
-INLINE void issue_scores(float *s, const void *lines, int first, const uint32_t *pieces, int held,
+// s = (64 rows of `lines`, from `first`) x `positions`', over `depth` pieces. The first `held` come from registers.
+INLINE void issue_scores(float *s, int depth, const void *lines, int first, const uint32_t *pieces, int held,
                          const void *positions) {
     uint64_t a = descriptor(shared_address(lines) + first * ROW_BYTES, 16),
              b = descriptor(shared_address(positions), 16);
-    UNROLLED_FOR (int k = 0; k < PIECES; k++) {
+    UNROLLED_FOR (int k = 0; k < depth; k++) {
         uint64_t right = b + (k / 4 * WIDTH * ROW_BYTES + k % 4 * 32) / 16;
         if (k < held) mma_registers_nt(WIDTH, s, pieces + 4 * k, right, k > 0);
         else mma_shared_nt(WIDTH, s, a + (k / 4 * HEIGHT * ROW_BYTES + k % 4 * 32) / 16, right, k > 0);
@@ -56,12 +58,12 @@ INLINE void issue_scores(float *s, const void *lines, int first, const uint32_t 
 }
 
 // sums (+)= a packed fragment x `positions`. The caller commits.
-INLINE void issue_weighted_sum(float *sums, const uint32_t *weights, const void *positions, bool add) {
+INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights, const void *positions, bool add) {
     uint64_t b = descriptor(shared_address(positions), WIDTH * ROW_BYTES);
     // One instruction must fit the registers that a thread starts with, and loading warps leave only 128.
-    enum { PART = GATHERS && VALUES > 128 ? 128 : (int)VALUES };
-    UNROLLED_FOR (int first = 0; first < VALUES; first += PART)
+    int part = GATHERS && columns > 128 ? 128 : columns;
+    UNROLLED_FOR (int first = 0; first < columns; first += part)
         UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++)
-            mma_registers_nn(PART, sums + first / 2, weights + 4 * k,
+            mma_registers_nn(part, sums + first / 2, weights + 4 * k,
                              b + (first / BOX_COLUMNS * WIDTH * ROW_BYTES + k * WARP_BOX_BYTES) / 16, add || k > 0);
 }

@@ -25,9 +25,10 @@ INLINE void load_queries(const Arguments *a, Leader *leader, const Item *item) {
     barrier_wait(&TILES->q_free[leader->q.stage], leader->q.parity);
     if (elected()) {
         Barrier *full = &TILES->q_full[leader->q.stage];
-        barrier_expect(full, KEPT_TILES * QUERY_TILE_BYTES);
+        barrier_expect(full, QUERY_TILE_BYTES + BACKWARD * D_OUT_TILE_BYTES);
         UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
-            load_tile(TILES->q[leader->q.stage][i], TILE_QUERIES, i ? &a->d_out : &a->q, tile_slab(item), full);
+            load_tile(TILES->q[leader->q.stage][i], TILE_QUERIES, i ? (int)VALUE_BOXES : BOXES, i ? &a->d_out : &a->q,
+                      tile_slab(item), full);
     }
     advance(&leader->q, Q_STAGES);
 }
@@ -58,8 +59,8 @@ INLINE void load_keys(const Arguments *a, Leader *leader, const Item *item, int 
         if (!GATHERS) {
             Barrier *full = &TILES->k_full[leader->k.stage];
             barrier_expect(full, KEY_STAGE_BYTES);
-            load_tile(TILES->k[leader->k.stage], TILE_KEYS, &a->k, step.slab, full);
-            if (FP8) load_tile(TILES->k[leader->k.stage] + KEY_TILE_BYTES, TILE_KEYS, &a->v, step.slab, full);
+            load_tile(TILES->k[leader->k.stage], TILE_KEYS, BOXES, &a->k, step.slab, full);
+            if (FP8) load_tile(TILES->k[leader->k.stage] + KEY_TILE_BYTES, TILE_KEYS, BOXES, &a->v, step.slab, full);
         }
     }
     advance(&leader->k, K_STAGES), leader->steps++;
@@ -126,8 +127,8 @@ INLINE void follow_with_values(const Arguments *a) {
         const Step *step = await_step(&TILES->queues, n);
         if (step->flags & STEP_END) return;
         barrier_wait(&TILES->v_free[ring.stage], ring.parity);
-        barrier_expect(&TILES->v_full[ring.stage], KEY_TILE_BYTES);
-        load_tile(TILES->v[ring.stage], TILE_KEYS, &a->v, step->slab, &TILES->v_full[ring.stage]);
+        barrier_expect(&TILES->v_full[ring.stage], VALUE_TILE_BYTES);
+        load_tile(TILES->v[ring.stage], TILE_KEYS, VALUE_BOXES, &a->v, step->slab, &TILES->v_full[ring.stage]);
     }
 }
 

@@ -19,16 +19,20 @@ INLINE void mma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" :
                   "+f"((d)[4]), "+f"((d)[5]), "+f"((d)[6]), "+f"((d)[7])
 #define SUMS_16(d) SUMS_8(d), SUMS_8((d) + 8)
 #define SUMS_32(d) SUMS_16(d), SUMS_16((d) + 16)
+#define SUMS_40(d) SUMS_32(d), SUMS_8((d) + 32)
+#define SUMS_48(d) SUMS_32(d), SUMS_16((d) + 32)
 #define SUMS_64(d) SUMS_32(d), SUMS_32((d) + 32)
+#define SUMS_96(d) SUMS_64(d), SUMS_32((d) + 64)
 #define SUMS_128(d) SUMS_64(d), SUMS_64((d) + 64)
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_64 NAMES_32 ", " \
-    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_128 NAMES_64 ", " \
+#define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_48 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_64 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_96 NAMES_64 ", " \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_128 NAMES_96 ", " \
     "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
     "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -44,7 +48,10 @@ INLINE void mma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" :
 #define WGMMA_SHARED_64(t) WGMMA(64, 32, add, "%33, %34, p, 1, 1, %35, %35", FROM_SHARED(t))
 #define WGMMA_SHARED_128(t) WGMMA(128, 64, add, "%65, %66, p, 1, 1, %67, %67", FROM_SHARED(t))
 #define WGMMA_REGISTERS_64(t) WGMMA(64, 32, add, "{%33, %34, %35, %36}, %37, p, 1, 1, %38", FROM_REGISTERS(t))
+#define WGMMA_REGISTERS_80(t) WGMMA(80, 40, add, "{%41, %42, %43, %44}, %45, p, 1, 1, %46", FROM_REGISTERS(t))
+#define WGMMA_REGISTERS_96(t) WGMMA(96, 48, add, "{%49, %50, %51, %52}, %53, p, 1, 1, %54", FROM_REGISTERS(t))
 #define WGMMA_REGISTERS_128(t) WGMMA(128, 64, add, "{%65, %66, %67, %68}, %69, p, 1, 1, %70", FROM_REGISTERS(t))
+#define WGMMA_REGISTERS_192(t) WGMMA(192, 96, add, "{%97, %98, %99, %100}, %101, p, 1, 1, %102", FROM_REGISTERS(t))
 #define WGMMA_REGISTERS_256(t) WGMMA(256, 128, add, "{%129, %130, %131, %132}, %133, p, 1, 1, %134", FROM_REGISTERS(t))
 #define WGMMA_E4M3_64 WGMMA_OF(32, "e4m3", 64, 32, add, "%33, %34, p, 1, 1", "l"(a), "l"(b))
 #define WGMMA_E4M3_128 WGMMA_OF(32, "e4m3", 128, 64, add, "%65, %66, p, 1, 1", "l"(a), "l"(b))
@@ -70,7 +77,10 @@ INLINE void mma_registers_nt(int n, float *d, const uint32_t *a, uint64_t b, boo
 // d (+)= a b.
 INLINE void mma_registers_nn(int n, float *d, const uint32_t *a, uint64_t b, bool add) {
     if (n == 64) WGMMA_REGISTERS_64(1);
+    else if (n == 80) WGMMA_REGISTERS_80(1);
+    else if (n == 96) WGMMA_REGISTERS_96(1);
     else if (n == 128) WGMMA_REGISTERS_128(1);
+    else if (n == 192) WGMMA_REGISTERS_192(1);
     else WGMMA_REGISTERS_256(1);
 }
 
