@@ -22,6 +22,7 @@ static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Varian
     Pass pass = variant->pass;
     a->work = plan->work;
     TRY(exa_load_variant(gpu, variant));
+    if (variant->portable) return EXA_OK;
     TRY(encode_inputs(a, variant));
     if (pass == FORWARD_PASS) TRY(encode_output(&a->out, &p->out, exa_query_shape(p, p->value_size)));
     if (pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS)
@@ -29,6 +30,11 @@ static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Varian
     if (pass != BACKWARD_FUSED_PASS && pass != BACKWARD_KEYS_PASS) return EXA_OK;
     TRY(encode_output(&a->dk, &p->dk, exa_key_shape(p, p->head_size)));
     return encode_output(&a->dv, &p->dv, exa_key_shape(p, p->value_size));
+}
+
+// A portable kernel has no use for tensor maps.
+static exa_status launch_variant(Queue queue, const Variant *variant, int64_t blocks, const Arguments *a) {
+    return exa_launch_variant(queue, variant, blocks, variant->portable ? (const void *)&a->work : a);
 }
 
 static exa_status launch_copies(Queue queue, const Copies *copies) {
@@ -59,13 +65,14 @@ static exa_status launch_preparations(Queue queue, const Problem *given, const P
         TRY(exa_launch_support(queue, CLEAR_UNUSED, exa_striding_blocks(queue.gpu, tokens), p));
     }
     if (!p->backward) return EXA_OK;
-    return exa_launch_support(queue, FILL_SLOTS, (int64_t)work->slots.slots_per_head * p->heads + 1, work);
+    SupportKernel fill = p->type == EXA_FLOAT32 ? FILL_FLOAT32_SLOTS : FILL_SLOTS;
+    return exa_launch_support(queue, fill, (int64_t)work->slots.slots_per_head * p->heads + 1, work);
 }
 
 static exa_status launch_decoding(Queue queue, const Variant *variant, const Arguments *a) {
     const RunOrder *order = &a->work.runs.order;
     int64_t blocks = (int64_t)order->teams * order->members;
-    TRY(exa_launch_variant(queue, variant, blocks, a));
+    TRY(launch_variant(queue, variant, blocks, a));
     return exa_launch_support(queue, JOIN_PIECES, order->splits ? 2 * blocks : 0, &a->work);
 }
 
@@ -85,8 +92,8 @@ exa_status exa_attend_on_gpu(Queue queue, const Problem *problem, void *workspac
     TRY(launch_preparations(queue, problem, &plan));
     if (plan.decoding_variant) TRY(launch_decoding(queue, plan.decoding_variant, &decoding));
     for (int i = 0; i < plan.sweep_count; i++)
-        TRY(exa_launch_variant(queue, plan.sweeps[i].variant, plan.sweeps[i].blocks, &sweeps[i]));
-    if (plan.bias_variant) TRY(exa_launch_variant(queue, plan.bias_variant, min64(bias_tiles(p), INT32_MAX), &bias));
+        TRY(launch_variant(queue, plan.sweeps[i].variant, plan.sweeps[i].blocks, &sweeps[i]));
+    if (plan.bias_variant) TRY(launch_variant(queue, plan.bias_variant, min64(bias_tiles(p), INT32_MAX), &bias));
     if (present(&p->d_sinks)) TRY(exa_launch_support(queue, SINK_GRADIENT, p->heads, &plan.work));
     return launch_copies(queue, &plan.after);
 }

@@ -24,6 +24,15 @@ static Loader loader_of(const Problem *p, Pass pass, Kind kind) {
                : GATHER_LOADER;
 }
 
+// Gathering also takes what needs none.
+static bool can_load(const Variant *variant, const Problem *p, Loader needed, const Gpu *gpu) {
+    if (variant->portable != gpu->portable) return false;
+    if (!variant->portable) return variant->loader == needed;
+    bool alike = p->q.type == p->type && p->k.type == p->type && p->v.type == p->type;
+    return variant->shared_bytes < gpu->shared_bytes &&
+           (variant->loader == GATHER_LOADER || (alike && !present(&p->page_table)));
+}
+
 static bool serves(Kind offered, Kind needed) {
     return offered == needed || offered == GENERAL_KIND || (offered == MASKED_KIND && needed == PLAIN_KIND);
 }
@@ -40,17 +49,24 @@ static double estimate_time(const Problem *p, const Variant *variant, const Gpu 
 static bool is_better(const Problem *p, const Variant *a, const Variant *b, const Gpu *gpu) {
     if (a->head_size != b->head_size) return a->head_size < b->head_size;
     if (a->kind != b->kind) return a->kind < b->kind;
+    if (a->portable) return a->shared_bytes > b->shared_bytes;
     return estimate_time(p, a, gpu) < estimate_time(p, b, gpu);
+}
+
+bool exa_has_hopper_kernels(const Problem *p) {
+    bool latent =
+        !p->backward && values_lie_in_keys(p) && p->head_size <= LATENT_KEYS && p->value_size <= LATENT_VALUES;
+    return p->type != EXA_FLOAT32 && (latent || max32(p->head_size, p->value_size) <= LARGEST_HEAD);
 }
 
 const Variant *exa_choose_variant(const Work *work, Pass pass, const Gpu *gpu) {
     const Problem *p = &work->problem;
     Kind kind = kind_of(work);
     Loader loader = loader_of(p, pass, kind);
-    int32_t type = loader == FP8_LOADER ? EXA_FLOAT16 : p->type;
+    int32_t type = loader == FP8_LOADER && !gpu->portable ? EXA_FLOAT16 : p->type;
     const Variant *best = NULL;
     for (const Variant *v = exa_variants; v < exa_variants + exa_variant_count; v++) {
-        if (v->pass != pass || v->loader != loader || v->type != type) continue;
+        if (v->pass != pass || v->type != type || !can_load(v, p, loader, gpu)) continue;
         if (v->head_size < p->head_size || value_size_of(v) < p->value_size) continue;
         if (!serves(v->kind, kind)) continue;
         if (!best || is_better(p, v, best, gpu)) best = v;

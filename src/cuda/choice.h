@@ -6,6 +6,9 @@
 #include "kernels/table.h"
 #include "kernels/work.h"
 
+// If not, Hopper too runs the portable ones.
+bool exa_has_hopper_kernels(const Problem *problem);
+
 // The smallest head size that fits, then the narrowest kind, then the quickest tile. NULL if the pass has none.
 const Variant *exa_choose_variant(const Work *work, Pass pass, const Gpu *gpu);
 

@@ -4,13 +4,23 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 enum { OLDEST_DRIVER = 13000 }; // what the kernels were compiled for
+
+// What EXATTN_GPU may name.
+static const struct {
+    const char *name;
+    int32_t shared_bytes;
+} chips[] = {
+    {"sm_80", 163 << 10}, {"sm_86", 99 << 10}, {"sm_89", 99 << 10}, {"sm_100", 227 << 10}, {"sm_120", 99 << 10}};
 
 Driver exa_driver;
 
 static pthread_once_t opening = PTHREAD_ONCE_INIT;
-static char failure_to_open[512];
+static char failure_to_open[512], wanted_chip[32];
+static int32_t wanted_shared_bytes; // 0 unless that is one of `chips`
 static int gpu_count;
 static Gpu gpus[MOST_GPUS];
 static _Atomic(CUcontext) primary_contexts[MOST_GPUS];
@@ -58,11 +68,23 @@ static exa_status describe_gpus(void) {
         TRY(DRIVER(cuDeviceGetAttribute, &gpu->minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->handle));
         TRY(DRIVER(cuDeviceGetAttribute, &gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->handle));
         TRY(DRIVER(cuDeviceGetAttribute, &gpu->l2_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, gpu->handle));
+        TRY(DRIVER(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                   gpu->handle));
+        gpu->portable = gpu->major != 9 || gpu->minor != 0 || wanted_shared_bytes;
+        if (wanted_shared_bytes && wanted_shared_bytes < gpu->shared_bytes) gpu->shared_bytes = wanted_shared_bytes;
     }
     return EXA_OK;
 }
 
+static void read_wanted_chip(void) {
+    const char *text = getenv("EXATTN_GPU");
+    snprintf(wanted_chip, sizeof wanted_chip, "%s", text ? text : "");
+    for (size_t i = 0; i < sizeof chips / sizeof *chips; i++)
+        if (strcmp(wanted_chip, chips[i].name) == 0) wanted_shared_bytes = chips[i].shared_bytes;
+}
+
 static void open_driver(void) {
+    read_wanted_chip();
     if (find_functions() != EXA_OK || describe_gpus() != EXA_OK)
         snprintf(failure_to_open, sizeof failure_to_open, "%s", exa_last_error());
 }
@@ -74,9 +96,13 @@ exa_status exa_find_gpu(int32_t device, const Gpu **gpu) {
     if (ordinal >= gpu_count)
         return exa_fail(EXA_INVALID_VALUE, "device is cuda:%d, but the driver has %d GPUs", ordinal, gpu_count);
     *gpu = &gpus[ordinal];
-    if ((*gpu)->major != 9 || (*gpu)->minor != 0)
-        return exa_fail(EXA_UNSUPPORTED, "device cuda:%d has compute capability %d.%d; only Hopper (9.0) has kernels",
-                        ordinal, (*gpu)->major, (*gpu)->minor);
+    if ((*gpu)->major < 8)
+        return exa_fail(EXA_UNSUPPORTED,
+                        "device cuda:%d has compute capability %d.%d, but must have 8.0 (Ampere) or later", ordinal,
+                        (*gpu)->major, (*gpu)->minor);
+    if (*wanted_chip && !wanted_shared_bytes)
+        return exa_fail(EXA_UNSUPPORTED,
+                        "EXATTN_GPU is \"%s\", but must be one of: sm_80, sm_86, sm_89, sm_100, sm_120", wanted_chip);
     return EXA_OK;
 }
 

@@ -21,8 +21,8 @@ typedef struct {
 
 // The SXM cards.
 static const NamedGpu named_gpus[] = {
-    {"h100", {.multiprocessors = 132, .l2_bytes = 50 << 20}, 3.35e12},
-    {"h200", {.multiprocessors = 132, .l2_bytes = 60 << 20}, 4.8e12},
+    {"h100", {.multiprocessors = 132, .l2_bytes = 50 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 3.35e12},
+    {"h200", {.multiprocessors = 132, .l2_bytes = 60 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 4.8e12},
 };
 
 // Leaves the bandwidth alone unless the GPU is named.
@@ -52,9 +52,19 @@ static void count_copies(const Account *account, const Copies *copies) {
                                       copy->to_columns * (double)type_bytes(copy->to.type)));
 }
 
+static bool is_sliced(const Variant *variant) { return variant->portable && variant->head_size > LARGEST_HEAD; }
+
+// Over all products. The scores are computed again for each slice of a result.
+static double sum_sliced_columns(const Problem *p, Pass pass) {
+    int64_t keys = p->head_size, values = p->value_size, slice = SLICE_BYTES / type_bytes(p->type);
+    int64_t weighted = ceil_div(values, slice) * keys + values, sloped = ceil_div(keys, slice) * (keys + values) + keys;
+    return (double)(pass == BACKWARD_KEYS_PASS ? weighted + sloped : pass == BACKWARD_QUERIES_PASS ? sloped : weighted);
+}
+
 // Of one tile against one streamed token of one head.
-static double count_operations(const Variant *variant, int32_t tile_rows) {
+static double count_operations(const Problem *p, const Variant *variant, int32_t tile_rows) {
     Pass pass = variant->pass;
+    if (is_sliced(variant)) return 2.0 * sum_sliced_columns(p, pass) * tile_rows;
     bool makes_dq = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS;
     bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
     int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));
@@ -67,15 +77,16 @@ static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, 
     const TileOrder *order = &sweep->schedule.order;
     double group = plan->work.group;
     int32_t section = planes_in_section(order, p->batch * order->heads, streamed_rows(order, &account->sequence));
+    int32_t workers = min32(sweep->blocks, gpu->multiprocessors * variant->residents);
     Stream stream = {.tiles_keys = order->tiles_keys,
                      .tile_tokens = order->tile_rows,
                      .step_tokens = order->tiles_keys ? variant->tile_queries : variant->tile_keys,
                      .readers = order->tiles_keys ? 1 : group,
-                     .operations = (order->tiles_keys ? group : 1) * count_operations(variant, order->tile_rows),
+                     .operations = (order->tiles_keys ? group : 1) * count_operations(p, variant, order->tile_rows),
                      .load_bytes = order->tiles_keys ? group * account->query_bytes : account->key_bytes,
                      .sums_in_l2 = true,
-                     .workers = sweep->blocks,
-                     .units = fmin((double)section / order->section_unit, sweep->blocks),
+                     .workers = workers,
+                     .units = fmin((double)section / order->section_unit, workers),
                      .cache_bytes = (double)gpu->l2_bytes / L2_COPIES};
     if (variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys)
         stream.sum_bytes = group * columns_of_sums(variant) * sizeof(float);
@@ -91,7 +102,7 @@ static void count_decoding(Account *account, const Plan *plan, const Gpu *gpu) {
     exa_count_stream(account, &(Stream){.tile_tokens = max32(order->tile_rows / order->group, 1),
                                         .step_tokens = order->tile_keys,
                                         .readers = readers,
-                                        .operations = count_operations(plan->decoding_variant, order->tile_rows),
+                                        .operations = count_operations(p, plan->decoding_variant, order->tile_rows),
                                         .load_bytes = account->key_bytes,
                                         .workers = blocks,
                                         .units = fmin((double)p->batch * p->kv_heads, fmax(blocks / readers, 1)),
@@ -129,6 +140,7 @@ exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context
         (void)snprintf(explanation->kernel, sizeof explanation->kernel, "%s", variant->name);
         explanation->tile_queries = variant->tile_queries, explanation->tile_keys = variant->tile_keys;
         if (variant->loader == FP8_LOADER) rates.operations *= 4.0 / 3; // the first product runs twice as fast
+        if (variant->type == EXA_FLOAT32) rates.operations /= 6;        // three products in TF32, each at half the rate
     }
     if (variant && explanation->operations > 0) count_plan(&account, &plan, decodes, gpu);
     exa_close_account(&account, rates);

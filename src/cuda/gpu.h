@@ -2,12 +2,16 @@
 #ifndef EXA_CUDA_GPU_H
 #define EXA_CUDA_GPU_H
 
+#include <stdbool.h>
+
 #include "core/error.h"
 
 typedef struct {
     int32_t ordinal, multiprocessors, l2_bytes;
     int32_t major, minor; // compute capability
     int handle;           // a CUdevice
+    int32_t shared_bytes; // the most that a block may have
+    bool portable;        // it runs the portable kernels alone
 } Gpu;
 
 // `device` is EXA_CUDA(ordinal). Refuses a GPU that no kernel is built for.

@@ -17,6 +17,7 @@ static const struct {
     [JOIN_PIECES] = {"exa_join_pieces", JOIN_THREADS},
     [CLEAR_UNUSED] = {"exa_clear_unused", SUPPORT_THREADS},
     [FILL_SLOTS] = {"exa_fill_slots", SUPPORT_THREADS},
+    [FILL_FLOAT32_SLOTS] = {"exa_fill_float32_slots", SUPPORT_THREADS},
     [SINK_GRADIENT] = {"exa_sink_gradient", SCAN_THREADS},
     [APPEND_ROWS] = {"exa_append_rows", SUPPORT_THREADS},
     [QUANTIZE_ROWS] = {"exa_quantize_rows", SUPPORT_THREADS},
@@ -29,17 +30,18 @@ typedef struct {
     _Atomic uint64_t ready;            // a bit for each GPU
 } Module;
 
-static Module variant_modules[MOST_VARIANTS], support_module;
+static Module variant_modules[MOST_VARIANTS], support_modules[2]; // Hopper's, then the portable one
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 
 static int shared_bytes(const Variant *variant) {
+    if (variant->portable) return variant->shared_bytes;
     if (variant->pass == DECODE_THIN_PASS) return 0; // its loads in flight need L1
     // The bias's kernel takes only its four tiles and a barrier, so that several blocks fit.
     return variant->pass == BIAS_GRADIENT_PASS ? 4 * BIAS_TILE * variant->head_size * 2 + 16 : HOPPER_SHARED_BYTES;
 }
 
 static exa_status fill_module(Module *module, const Gpu *gpu, const Variant *variant) {
-    const void *image = variant ? variant->image : exa_support_image;
+    const void *image = variant ? variant->image : gpu->portable ? exa_portable_support_image : exa_support_image;
     if (!module->library) TRY(DRIVER(cuLibraryLoadData, &module->library, image, NULL, NULL, 0, NULL, NULL, 0));
     for (int i = 0; i < (variant ? 1 : SUPPORT_KERNELS); i++)
         if (!module->kernels[i])
@@ -64,14 +66,15 @@ exa_status exa_load_variant(const Gpu *gpu, const Variant *variant) {
     return load(&variant_modules[variant - exa_variants], gpu, variant);
 }
 
-exa_status exa_load_support(const Gpu *gpu) { return load(&support_module, gpu, NULL); }
+exa_status exa_load_support(const Gpu *gpu) { return load(&support_modules[gpu->portable], gpu, NULL); }
 
-static exa_status launch(Queue queue, CUkernel kernel, int64_t blocks, int threads, int shared, const void *argument) {
+static exa_status launch(Queue queue, CUkernel kernel, bool portable, int64_t blocks, int threads, int shared,
+                         const void *argument) {
     if (blocks == 0) return EXA_OK;
-    // The kernel may start while its predecessor ends; it waits for that one itself.
+    // A Hopper kernel may start while its predecessor ends; it waits for that one itself.
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
-    CUlaunchConfig config = {(unsigned)blocks, 1, 1, threads, 1, 1, shared, queue.stream, &overlap, 1};
+    CUlaunchConfig config = {(unsigned)blocks, 1, 1, threads, 1, 1, shared, queue.stream, &overlap, portable ? 0 : 1};
     void *arguments[] = {(void *)argument};
     return DRIVER(cuLaunchKernelEx, &config, (CUfunction)kernel, arguments, NULL);
 }
@@ -79,12 +82,14 @@ static exa_status launch(Queue queue, CUkernel kernel, int64_t blocks, int threa
 exa_status exa_launch_variant(Queue queue, const Variant *variant, int64_t blocks, const void *argument) {
     TRY(exa_load_variant(queue.gpu, variant));
     CUkernel kernel = variant_modules[variant - exa_variants].kernels[0];
-    return launch(queue, kernel, blocks, variant->threads, shared_bytes(variant), argument);
+    return launch(queue, kernel, variant->portable, blocks, variant->threads, shared_bytes(variant), argument);
 }
 
 exa_status exa_launch_support(Queue queue, SupportKernel kernel, int64_t blocks, const void *argument) {
     TRY(exa_load_support(queue.gpu));
-    return launch(queue, support_module.kernels[kernel], blocks, support[kernel].threads, 0, argument);
+    bool portable = queue.gpu->portable;
+    return launch(queue, support_modules[portable].kernels[kernel], portable, blocks, support[kernel].threads, 0,
+                  argument);
 }
 
 int64_t exa_striding_blocks(const Gpu *gpu, int64_t threads) {

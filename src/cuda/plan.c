@@ -18,7 +18,7 @@ enum {
 
 static bool has_pairs(const View *bias, int32_t type) {
     const int64_t *stride = bias->stride;
-    return bias->type == type && stride[COLUMN] == 1 && (uintptr_t)bias->data % 4 == 0 &&
+    return bias->type == type && type != EXA_FLOAT32 && stride[COLUMN] == 1 && (uintptr_t)bias->data % 4 == 0 &&
            (stride[BATCH] | stride[HEAD] | stride[ROW]) % 2 == 0;
 }
 
@@ -26,11 +26,13 @@ static Scoring scoring_of(const Problem *p) {
     Scoring scoring = {.before_tanh = p->softcap != 0 ? p->scale / p->softcap : 0,
                        .to_unit = 1,
                        .unit = 1,
-                       .textbook = p->batch_invariant && !p->backward,
+                       .textbook = (p->batch_invariant || p->type == EXA_FLOAT32) && !p->backward,
                        .bias_in_pairs = has_pairs(&p->bias, p->type)};
     // A maximum can be taken before the factor only if that is positive, and of a size that leaves it room.
     float factor = p->softcap != 0 ? p->softcap : p->scale;
-    if (present(&p->alibi) || present(&p->bias) || !(factor > 0x1p-40F && factor < 0x1p40F)) scoring.to_unit = factor;
+    // In float32 a score must also be rounded as its LSE is, for a row's only weight to be exactly 1.
+    bool whole = present(&p->alibi) || present(&p->bias) || p->type == EXA_FLOAT32;
+    if (whole || !(factor > 0x1p-40F && factor < 0x1p40F)) scoring.to_unit = factor;
     else scoring.unit = factor;
     scoring.unit_log2 = scoring.unit * LOG2_E;
     return scoring;
@@ -63,7 +65,7 @@ static void add_sweep(Plan *plan, const Variant *variant, const Gpu *gpu, Arena 
     schedule->tiles = (int32_t)ceil_div(order->tiles_keys ? p->keys : p->queries, order->tile_rows);
     int64_t items =
         (p->packed ? (int64_t)schedule->tiles + p->batch : (int64_t)schedule->tiles * p->batch) * order->heads;
-    sweep->blocks = (int32_t)min64(items, gpu->multiprocessors);
+    sweep->blocks = (int32_t)(variant->portable ? items : min64(items, gpu->multiprocessors));
     if (plan->ragged) {
         schedule->sequences = take(arena, p->batch, sizeof(int32_t));
         schedule->tiles_before = take(arena, p->batch + (int64_t)1, sizeof(int32_t));
@@ -120,9 +122,15 @@ static void plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
         exa_add_zeroing(&plan->before, &work->problem.d_bias, bias_shape(&work->problem));
 }
 
+// Hopper has only a decoding kernel for such heads. The portable forward kernel keeps a long prefill's keys in L2.
+static bool prefills_wide_heads(const Problem *p, const Gpu *gpu) {
+    return gpu->portable && p->head_size > LARGEST_HEAD && !p->packed && !present(&p->q_lengths) &&
+           p->queries > max32(p->keys / 4, LARGEST_HEAD);
+}
+
 static exa_status plan_forward(Plan *plan, const Gpu *gpu, Arena *arena) {
     Work *work = &plan->work;
-    plan->decoding_variant = exa_plan_decoding(work, gpu, arena);
+    if (!prefills_wide_heads(&work->problem, gpu)) plan->decoding_variant = exa_plan_decoding(work, gpu, arena);
     if (plan->decoding_variant && work->runs.order.most_queries >= work->problem.queries) return EXA_OK;
     const Variant *tiled = exa_choose_variant(work, FORWARD_PASS, gpu);
     if (!tiled)
@@ -152,6 +160,8 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
         plan_without_rows(problem, plan);
         return EXA_OK;
     }
+    Gpu target = *gpu;
+    target.portable |= !exa_has_hopper_kernels(problem);
     Arena arena = {workspace, 0};
     Problem *p = &plan->work.problem;
     *p = *problem;
@@ -160,8 +170,8 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
     plan->ragged = p->packed || present(&p->q_lengths) || present(&p->kv_lengths) || present(&p->sequence_offsets);
     exa_stage_tensors(p, &arena, &plan->before, &plan->after);
     if (present(&p->mask)) plan->cut = (MaskCut){take_dense_mask(p, &arena), .writes_tiles = true};
-    if (p->backward) plan_backward(plan, gpu, &arena);
-    else TRY(plan_forward(plan, gpu, &arena));
+    if (p->backward) plan_backward(plan, &target, &arena);
+    else TRY(plan_forward(plan, &target, &arena));
     take_offsets(p, &p->cu_seqlens, &arena), take_offsets(p, &p->cu_seqlens_k, &arena);
     plan->schedules |= p->packed;
     if (arena.used >= ARENA_LIMIT || plan->cut.job.tile_mask.mixed > INT32_MAX)

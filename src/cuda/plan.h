@@ -6,7 +6,7 @@
 #include "cuda/staging.h"
 #include "kernels/table.h"
 
-// One run of a persistent kernel over all tiles.
+// One run of a kernel over all tiles. A portable one has a block for each.
 typedef struct {
     const Variant *variant;
     Schedule schedule;

@@ -5,14 +5,10 @@
 enum { MOST_ITEMS = INT32_MAX / 2 };
 
 static exa_status check_head_sizes(const Problem *p) {
-    bool latent =
-        !p->backward && values_lie_in_keys(p) && p->head_size <= LATENT_KEYS && p->value_size <= LATENT_VALUES;
-    if (latent || max32(p->head_size, p->value_size) <= LARGEST_HEAD) return EXA_OK;
-    return exa_fail(
-        EXA_UNSUPPORTED,
-        "%s has head size %d, but the GPU kernels take at most %d; or, in the forward pass, %d if v is a view of up to %d first columns of k, with the same tensor of scales",
-        p->head_size > LARGEST_HEAD ? "q" : "v", p->head_size > LARGEST_HEAD ? p->head_size : p->value_size,
-        LARGEST_HEAD, LATENT_KEYS, LATENT_VALUES);
+    int32_t size = max32(p->head_size, p->value_size);
+    if (size <= LARGEST_PORTABLE_HEAD) return EXA_OK;
+    return exa_fail(EXA_UNSUPPORTED, "%s has head size %d, but the GPU kernels take at most %d",
+                    size == p->head_size ? "q" : "v", size, LARGEST_PORTABLE_HEAD);
 }
 
 static exa_status check_pool(const char *name, const View *pool, int32_t columns) {
@@ -24,8 +20,6 @@ static exa_status check_pool(const char *name, const View *pool, int32_t columns
 }
 
 exa_status exa_check_gpu_limits(const Problem *p) {
-    if (p->type == EXA_FLOAT32)
-        return exa_fail(EXA_UNSUPPORTED, "q is float32, which has no GPU kernel yet; use bfloat16 or float16");
     TRY(check_head_sizes(p));
     if (present(&p->page_table)) {
         TRY(check_pool("k", &p->k, p->head_size));

@@ -33,7 +33,6 @@ static View take_view(Arena *arena, int32_t type, Shape shape) {
 }
 
 static void stage_input(View *view, int32_t type, Shape shape, Arena *arena, Copies *before) {
-    if (is_eight_bit(view->type)) type = view->type;
     if (view->type == type && exa_is_addressable(view, shape.columns)) return;
     // What is broadcast stays so.
     if (!view->stride[BATCH]) shape.batch = min32(shape.batch, 1);
@@ -61,11 +60,11 @@ static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
 void exa_stage_tensors(Problem *p, Arena *arena, Copies *before, Copies *after) {
     Shape q = exa_query_shape(p, p->head_size), k = exa_key_shape(p, p->head_size);
     Shape out = exa_query_shape(p, p->value_size), v = exa_key_shape(p, p->value_size);
-    stage_input(&p->q, p->type, q, arena, before);
-    bool latent = p->head_size > LARGEST_HEAD;
-    stage_input(&p->k, p->type, k, arena, before);
+    stage_input(&p->q, p->q.type, q, arena, before);
+    bool latent = p->head_size > LARGEST_HEAD && values_lie_in_keys(p);
+    stage_input(&p->k, p->k.type, k, arena, before);
     if (latent) p->v = p->k;
-    else stage_input(&p->v, p->type, v, arena, before);
+    else stage_input(&p->v, p->v.type, v, arena, before);
     if (p->backward) {
         stage_input(&p->out, p->out.type, out, arena, before);
         stage_input(&p->d_out, p->type, out, arena, before);

@@ -1,4 +1,4 @@
-# Turns variants.cmake into fatbins, and into the C table that embeds them. Sets `kernel_table` and `kernel_images`.
+# Turns the two variants.cmake into fatbins, and into the C table that embeds them. Sets `kernel_table` and `kernel_images`.
 # Without nvcc, the table has its rows but no fatbins.
 set(kernel_sources ${CMAKE_CURRENT_LIST_DIR})
 set(kernel_folder ${CMAKE_CURRENT_BINARY_DIR}/kernels)
@@ -9,10 +9,17 @@ if(EXATTN_NVCC)
     cmake_path(SET toolkit NORMALIZE ${toolkit}/../..)
 endif()
 
-macro(add_image name source forbidden)
+# For each family: the architecture that it is written for, and what its images hold. Ampere's machine code serves all of
+# compute capability 8, and the driver compiles the PTX for later chips.
+set(hopper_architecture 90a)
+set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
+set(portable_architecture 80)
+set(portable_code -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+
+macro(add_image name family source forbidden)
     set(image ${kernel_folder}/${name}/image.fatbin)
     # 177 and 549: a variant leaves some shared functions unused, and some values unset on paths that never read them.
-    set(command ${EXATTN_NVCC} -fatbin -O3 -gencode=arch=compute_90a,code=sm_90a --compress-mode=size -Xptxas=-v
+    set(command ${EXATTN_NVCC} -fatbin -O3 ${${family}_code} --compress-mode=size -Xptxas=-v
         -diag-suppress=177,549 -I${kernel_folder}/${name} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
         -MD -MF ${image}.d ${kernel_sources}/${source})
     set(guard "")
@@ -25,27 +32,50 @@ macro(add_image name source forbidden)
                 -P ${kernel_sources}/compile.cmake)
     list(APPEND kernel_images ${image})
     get_filename_component(stem ${source} NAME_WE)
-    if(NOT TARGET tidy_${stem}) # clang-tidy reads each source as its first variant
-        add_custom_target(tidy_${stem} VERBATIM COMMAND clang-tidy --quiet ${kernel_sources}/${source} --
-            -x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib --cuda-path=${toolkit} -Wno-unknown-cuda-version
-            -fno-caret-diagnostics -I${kernel_folder}/${name} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src)
-        add_dependencies(tidy_kernels tidy_${stem})
+    if(NOT TARGET tidy_${family}_${stem}) # clang-tidy reads each source as its first variant
+        add_custom_target(tidy_${family}_${stem} VERBATIM COMMAND clang-tidy --quiet ${kernel_sources}/${source} --
+            -x cuda --cuda-device-only --cuda-gpu-arch=sm_${${family}_architecture} -nocudalib --cuda-path=${toolkit}
+            -Wno-unknown-cuda-version -fno-caret-diagnostics -D__ldca=__ldg # which its headers lack
+            -I${kernel_folder}/${name} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src)
+        add_dependencies(tidy_kernels tidy_${family}_${stem})
     endif()
     string(APPEND embedded "EMBED(exa_${name}_image, \"${image}\");\n")
 endmacro()
 
-macro(variant source head_size kind queries keys)
+# Sets each of a family's switches, and lists them all in `switches`.
+macro(read_switches defaults source head_size kind queries keys)
     string(TOUPPER ${source} pass)
     string(TOUPPER ${kind} KIND)
     set(switches "PASS = ${pass}_PASS, KIND = ${KIND}_KIND, D = ${head_size}, TILE_QUERIES = ${queries}, TILE_KEYS = ${keys}")
-    foreach(setting ${default_switches} ${ARGN})
+    foreach(setting ${${defaults}} ${ARGN})
         string(REGEX MATCH "(.+)=(.+)" matched ${setting})
         set(${CMAKE_MATCH_1} ${CMAKE_MATCH_2})
     endforeach()
-    foreach(setting ${default_switches})
+    foreach(setting ${${defaults}})
         string(REGEX MATCH "[^=]+" switch ${setting})
         string(APPEND switches ", ${switch} = ${${switch}}")
     endforeach()
+endmacro()
+
+set(bf16_type EXA_BFLOAT16)
+set(f16_type EXA_FLOAT16)
+set(f32_type EXA_FLOAT32)
+
+# `fields` are those of a Variant from its head size on.
+macro(add_row name family source type fields)
+    set(symbol 0)
+    if(EXATTN_NVCC)
+        set(symbol exa_${name}_image)
+        file(CONFIGURE OUTPUT ${kernel_folder}/${name}/switches.h CONTENT
+            "#define KERNEL_NAME ${name}\n#define PTX_TYPE \"${type}\"\nenum { TYPE = ${${type}_type}, ${switches} };\n")
+        add_image(${name} ${family} ${family}/${source}.cu "${faults}")
+    endif()
+    string(APPEND rows "    {\"${name}\", ${symbol}, ${pass}_PASS, ${${type}_type}, ${fields}},\n")
+endmacro()
+
+macro(variant source head_size kind queries keys)
+    read_switches(default_switches ${ARGV})
+    string(APPEND switches ", PORTABLE = 0, WARPS_ACROSS = 1")
     set(faults "${serialized}")
     if(KIND STREQUAL "PLAIN")
         string(APPEND faults "|[1-9][0-9]* bytes spill")
@@ -59,28 +89,30 @@ macro(variant source head_size kind queries keys)
     elseif(pass STREQUAL "DECODE_THIN")
         set(threads 128)
     endif()
-    set(types bf16:EXA_BFLOAT16 f16:EXA_FLOAT16)
+    set(types bf16 f16)
     if(LOADER STREQUAL "FP8_LOADER")
-        set(types f16:EXA_FLOAT16)
+        set(types f16)
     endif()
 
     foreach(type ${types})
-        string(REGEX MATCH "(.+):(.+)" matched ${type})
-        set(name hopper_${source}_${prefix}${CMAKE_MATCH_1}_d${head_size}_${kind}_${queries}x${keys})
-        set(symbol 0)
-        if(EXATTN_NVCC)
-            set(symbol exa_${name}_image)
-            file(CONFIGURE OUTPUT ${kernel_folder}/${name}/switches.h CONTENT
-                "#define KERNEL_NAME ${name}\n#define PTX_TYPE \"${CMAKE_MATCH_1}\"\nenum { TYPE = ${CMAKE_MATCH_2}, ${switches} };\n")
-            add_image(${name} hopper/${source}.cu "${faults}")
-        endif()
-        string(APPEND rows "    {\"${name}\", ${symbol}, ${pass}_PASS, ${CMAKE_MATCH_2}, ${head_size}, ${queries}, "
-            "${keys}, ${threads}, ${RESIDENTS}, ${KIND}_KIND, ${LOADER}, ${VALUE_SIZE}},\n")
+        add_row(hopper_${source}_${prefix}${type}_d${head_size}_${kind}_${queries}x${keys} hopper ${source} ${type}
+            "${head_size}, ${queries}, ${keys}, ${threads}, ${RESIDENTS}, ${KIND}_KIND, ${LOADER}, ${VALUE_SIZE}, false, 0")
     endforeach()
 endmacro()
 
+# Builds one row, for the `type` that its caller has set.
+macro(portable_variant source head_size kind queries keys kilobytes)
+    read_switches(portable_switches ${source} ${head_size} ${kind} ${queries} ${keys} ${ARGN})
+    string(APPEND switches ", PORTABLE = 1, VALUE_SIZE = 0, SHARED_BYTES = ${kilobytes} * 1024")
+    set(faults "${serialized}")
+    add_row(portable_${source}_${type}_d${head_size}_${kind}_${queries}x${keys} portable ${source} ${type}
+        "${head_size}, ${queries}, ${keys}, 32 * ${WARPS}, ${RESIDENTS}, ${KIND}_KIND, ${LOADER}, 0, true, ${kilobytes} * 1024")
+endmacro()
+
 include(${kernel_sources}/variants.cmake)
+include(${kernel_sources}/portable/variants.cmake)
 if(EXATTN_NVCC)
-    add_image(support support/support.cu "[1-9][0-9]* bytes spill")
+    add_image(support hopper support/support.cu "[1-9][0-9]* bytes spill")
+    add_image(portable_support portable support/support.cu "[1-9][0-9]* bytes spill")
 endif()
 configure_file(${kernel_sources}/table.c.in ${kernel_table} @ONLY)

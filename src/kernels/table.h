@@ -2,6 +2,7 @@
 #ifndef EXA_KERNELS_TABLE_H
 #define EXA_KERNELS_TABLE_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 // The names are those of the sources.
@@ -15,7 +16,7 @@ typedef enum {
     BIAS_GRADIENT_PASS
 } Pass;
 typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, GENERAL_KIND } Kind;
-typedef enum { TMA_LOADER, GATHER_LOADER, FP8_LOADER, DIRECT_LOADER, BYTE_LOADER } Loader;
+typedef enum { TMA_LOADER, GATHER_LOADER, FP8_LOADER, DIRECT_LOADER, BYTE_LOADER, ASYNC_LOADER } Loader;
 
 typedef struct {
     const char *name;
@@ -26,6 +27,8 @@ typedef struct {
     Kind kind;
     Loader loader;
     int32_t narrower_values; // their size, or 0 if that is the head size
+    bool portable;
+    int32_t shared_bytes; // of a portable variant's tiles
 } Variant;
 
 static inline int32_t value_size_of(const Variant *variant) {
@@ -39,7 +42,7 @@ enum { MOST_VARIANTS = 256 };
 
 extern const Variant exa_variants[];
 extern const int32_t exa_variant_count;
-// All of support/, in one fatbin.
-extern const unsigned char exa_support_image[];
+// All of support/, in one fatbin for Hopper and one for any chip.
+extern const unsigned char exa_support_image[], exa_portable_support_image[];
 
 #endif

@@ -12,7 +12,8 @@ enum {
     PACKS_HEADS =
         (int)PASS == DECODE_PASS || THIN, // a tile's lines run through a group's heads, then through the tokens
     BACKWARD = (int)PASS != FORWARD_PASS && !PACKS_HEADS,
-    KEYS_DOWN = (int)PASS == BACKWARD_FUSED_PASS || (int)PASS == BACKWARD_KEYS_PASS,
+    TILES_KEYS = (int)PASS == BACKWARD_FUSED_PASS || (int)PASS == BACKWARD_KEYS_PASS,
+    KEYS_DOWN = PORTABLE ? (int)PASS == BACKWARD_KEYS_PASS : TILES_KEYS,
     GATHERS = (int)LOADER == GATHER_LOADER,
     FP8 = (int)LOADER == FP8_LOADER,
     LATENT = D > LARGEST_HEAD, // the values are the keys' first columns, and each warpgroup sums half of them

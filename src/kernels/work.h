@@ -12,9 +12,11 @@ enum {
     SCAN_THREADS = 1024, // of the kernels that run as a single block
     JOIN_THREADS = 128,  // so that a block finds registers beside the decoding kernel
     BIAS_TILE = 64,
-    LARGEST_HEAD = 256, // but for latent attention
+    LARGEST_HEAD = 256, // of the Hopper kernels, but for latent attention
     LATENT_KEYS = 576,
     LATENT_VALUES = 512,
+    LARGEST_PORTABLE_HEAD = 576,
+    SLICE_BYTES = 512, // of a row of results: what a portable variant above LARGEST_HEAD sums at a time
 };
 
 typedef struct {
@@ -29,7 +31,7 @@ typedef struct {
 typedef struct {
     int32_t rows, slots_per_head;
     uint32_t *counters;     // the two sweeps' claims, cleared along with the slots
-    float *statistics;      // `rows` LSEs in base 2, then `rows` deltas
+    float *statistics;      // `rows` LSEs, in base 2 unless the call is float32; then `rows` deltas
     float *dq_sums;         // fused schedule only
     uint32_t *turns;        // likewise; for each half of a slot's sums, 1 + the key tile that added last
     Reach *reaches;         // under key ranges or a mask

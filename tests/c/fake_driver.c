@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MOST_KERNELS = 512, DEFAULT_SHARED_BYTES = 48 * 1024, MOST_SHARED_BYTES = 227 * 1024 };
+enum { MOST_KERNELS = 512, DEFAULT_SHARED_BYTES = 48 * 1024 };
 
 struct CUkern_st {
     const char *name;
@@ -38,6 +38,11 @@ static bool is_current(CUstream stream) {
     return fake_driver.current && (!stream || stream->device == fake_driver.current->device);
 }
 
+static int most_shared_bytes(CUdevice device) {
+    int capability = device ? 90 : 10 * fake_driver.major + fake_driver.minor;
+    return (capability == 90 || capability == 100 ? 227 : capability == 80 ? 163 : 99) * 1024;
+}
+
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): cuda.h names parameters in another style
 
 CUresult cuDriverGetVersion(int *version) { return *version = fake_driver.version, CUDA_SUCCESS; }
@@ -69,7 +74,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     ENTER();
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = device ? 9 : fake_driver.major; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = device ? 0 : fake_driver.minor; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = most_shared_bytes(device); break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = device ? 3 : 132; break;
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 50 << 20; break;
     case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 2619000; break;
@@ -121,7 +127,8 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
 
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
     ENTER();
-    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value >= 0 && value <= MOST_SHARED_BYTES);
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value >= 0 &&
+            value <= most_shared_bytes(device));
     kernel->shared_bytes[device] = (unsigned)value;
     return CUDA_SUCCESS;
 }
@@ -159,6 +166,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     REQUIRE(config->gridDimX >= 1 && config->gridDimX <= INT32_MAX && threads >= 1 && threads <= 1024);
     REQUIRE(config->gridDimY >= 1 && config->gridDimY <= 65535 && config->gridDimZ >= 1 && config->gridDimZ <= 65535);
     REQUIRE(config->sharedMemBytes <= kernel->shared_bytes[fake_driver.current->device]);
+    REQUIRE(!config->numAttrs || fake_driver.current->device || fake_driver.major >= 9); // launches that overlap
     fake_driver.launches++;
     if (fake_driver.on_launch) fake_driver.on_launch(kernel->name, config, arguments[0]);
     return CUDA_SUCCESS;

@@ -26,8 +26,8 @@ typedef struct {
 
 typedef struct {
     // Set by the test.
-    int version, gpus, major;
-    int calls_until_failure; // the call that counts it down to 0 fails
+    int version, gpus, major, minor; // the second GPU is always a Hopper
+    int calls_until_failure;         // the call that counts it down to 0 fails
     CUcontext current;
     void (*on_launch)(const char *kernel, const CUlaunchConfig *config, const void *argument);
 

@@ -75,8 +75,7 @@ static void test_unusable_drivers(int n) {
     } drivers[] = {
         {12080, 2, 9, EXA_DEVICE_ERROR, "too old"},
         {13000, 0, 9, EXA_DEVICE_ERROR, "CUDA_ERROR_NO_DEVICE"},
-        {13000, 2, 8, EXA_UNSUPPORTED, "8.0"},
-        {13010, 2, 10, EXA_UNSUPPORTED, "10.0"},
+        {13000, 2, 7, EXA_UNSUPPORTED, "7.0, but must have 8.0"},
     };
     driver->version = drivers[n].version, driver->gpus = drivers[n].gpus, driver->major = drivers[n].major;
     make_gpu_scene(simple, 0);
@@ -96,12 +95,10 @@ static void test_refusals(int unused) {
     EXPECT_THAT(driver->calls == 0, "a CPU call started the driver");
     make_gpu_scene(simple, FAKE_GPUS);
     EXPECT_FAILURE(run_pass(false), EXA_INVALID_VALUE, "device is cuda:2");
-    make_gpu_scene((Recipe){EXA_FLOAT32, 1, 1, 1, 8, 8, 64, 64, 0}, 0);
-    EXPECT_FAILURE(run_pass(false), EXA_UNSUPPORTED, "q");
-    make_gpu_scene((Recipe){EXA_FLOAT16, 1, 1, 1, 8, 8, 257, 64, 0}, 0);
-    EXPECT_FAILURE(run_pass(true), EXA_UNSUPPORTED, "q has head size 257");
-    make_gpu_scene((Recipe){EXA_FLOAT16, 1, 1, 1, 8, 8, 64, 264, 0}, 0);
-    EXPECT_FAILURE(run_pass(false), EXA_UNSUPPORTED, "v has head size 264");
+    make_gpu_scene((Recipe){EXA_FLOAT16, 1, 1, 1, 8, 8, 577, 64, 0}, 0);
+    EXPECT_FAILURE(run_pass(true), EXA_UNSUPPORTED, "q has head size 577");
+    make_gpu_scene((Recipe){EXA_FLOAT32, 1, 1, 1, 8, 8, 64, 584, 0}, 0);
+    EXPECT_FAILURE(run_pass(false), EXA_UNSUPPORTED, "v has head size 584");
     make_gpu_scene(simple, 0);
     scene.problem.k.data = (void *)4096; // NOLINT(performance-no-int-to-ptr): its map would start below address 0
     EXPECT_FAILURE(run_pass(false), EXA_UNSUPPORTED, "data is 0x1000");
@@ -213,11 +210,18 @@ static void expect_map(const TensorMap *given, const View *view, const exa_tenso
     else EXPECT(view->data >= workspace && end + 2 <= workspace + context.workspace_size);
 }
 
+// NULL for a support kernel.
+static const Variant *variant_named(const char *kernel) {
+    for (const Variant *variant = exa_variants; variant < exa_variants + exa_variant_count; variant++)
+        if (strcmp(variant->name, kernel) == 0) return variant;
+    return NULL;
+}
+
 static void expect_maps(const char *kernel, const CUlaunchConfig *config, const void *argument) {
     expect_callers_queue(kernel, config, argument);
-    const Variant *variant = exa_variants;
-    while (variant < exa_variants + exa_variant_count && strcmp(variant->name, kernel) != 0) variant++;
-    if (variant == exa_variants + exa_variant_count) return;
+    const Variant *variant = variant_named(kernel);
+    if (!variant) return;
+    EXPECT(!variant->portable);
     const Arguments *a = argument;
     const Problem *p = &a->work.problem;
     Pass pass = variant->pass;
@@ -261,6 +265,54 @@ static void test_odd_shapes_and_strides(int unused) {
     EXPECT(driver->waits == 0);
 }
 
+static unsigned most_shared_bytes;
+
+static void expect_portable(const char *kernel, const CUlaunchConfig *config, const void *argument) {
+    const Variant *variant = variant_named(kernel);
+    if (!variant) return;
+    const Problem *p = &((const Work *)argument)->problem;
+    EXPECT_THAT(variant->portable && config->numAttrs == 0, "%s was launched, or with overlap", kernel);
+    EXPECT(variant->type == scene.recipe.type && variant->head_size >= max32(p->head_size, p->value_size));
+    if (config->sharedMemBytes > most_shared_bytes) most_shared_bytes = config->sharedMemBytes;
+}
+
+// Every call finds kernels that fit, and a chip with more room uses it.
+static void test_portable_kernels(int n) {
+    static const struct {
+        int major, minor;
+        const char *setting;
+        unsigned least, most; // KB
+    } chips[] = {{8, 0, "", 100, 163},      {8, 6, "", 1, 99},       {10, 0, "", 100, 227},  {12, 0, "", 1, 99},
+                 {9, 0, "sm_80", 100, 163}, {9, 0, "sm_120", 1, 99}, {8, 9, "sm_100", 1, 99}};
+    driver->major = chips[n].major, driver->minor = chips[n].minor, driver->on_launch = expect_portable;
+    setenv("EXATTN_GPU", chips[n].setting, 1);
+    for (int i = 0; i < 30; i++) {
+        Recipe r = {.batch = 2, .heads = 2, .kv_heads = 1, .keys = 40};
+        r.type = (int32_t)ONE_OF(EXA_FLOAT32, EXA_FLOAT16, EXA_BFLOAT16), r.queries = ONE_OF(1, 70);
+        r.head_size = ONE_OF(64, 100, 256, 576), r.value_size = ONE_OF(8, 128, 300), r.options = random_options();
+        make_gpu_scene(i ? r : (Recipe){EXA_FLOAT16, 1, 1, 1, 70, 70, 128, 128, 0}, 0);
+        EXPECT_OK(run_pass(false));
+        EXPECT_OK(run_pass(true));
+    }
+    EXPECT(most_shared_bytes >= chips[n].least << 10 && most_shared_bytes < chips[n].most << 10);
+}
+
+static void test_what_hopper_leaves_to_them(int n) {
+    driver->on_launch = expect_portable;
+    make_gpu_scene((Recipe){n ? EXA_FLOAT32 : EXA_BFLOAT16, 1, 2, 1, 70, 70, 64, n ? 64 : 257, BIAS}, 0);
+    EXPECT_OK(run_pass(false));
+    EXPECT_OK(run_pass(true));
+    EXPECT(most_shared_bytes > 0);
+}
+
+static void test_unknown_chip(int unused) {
+    (void)unused;
+    setenv("EXATTN_GPU", "sm_75", 1);
+    make_gpu_scene(simple, 0);
+    EXPECT_FAILURE(run_pass(false), EXA_UNSUPPORTED, "EXATTN_GPU is \"sm_75\"");
+    EXPECT(driver->launches == 0);
+}
+
 static void in_children(const char *name, void (*test)(int), int count) {
     for (int n = 0; n < count; n++) {
         describe("%s %d", name, n);
@@ -281,12 +333,15 @@ int main(int count, char **arguments) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     driver = library ? dlsym(library, "fake_driver") : NULL;
     EXPECT_THAT(driver, "LD_LIBRARY_PATH must lead to the fake driver");
-    in_children("unusable driver", test_unusable_drivers, 4);
+    in_children("unusable driver", test_unusable_drivers, 3);
     in_children("refusals", test_refusals, 1);
     in_children("explaining", test_explaining, 1);
     in_children("failing call", test_failing_call, 100);
     in_children("streams and contexts", test_streams_and_contexts, 1);
     in_children("EXATTN_CHECK", test_checking_on_request, 1);
     in_children("odd shapes and strides", test_odd_shapes_and_strides, 1);
+    in_children("portable kernels", test_portable_kernels, 7);
+    in_children("what Hopper leaves to them", test_what_hopper_leaves_to_them, 2);
+    in_children("unknown chip", test_unknown_chip, 1);
     return 0;
 }

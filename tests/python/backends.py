@@ -1,5 +1,6 @@
 """The back ends that this machine has, all usable in one process."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -14,13 +15,18 @@ from unittest import mock
 import numpy as np
 import torch
 
-import exattn
 from exattn import _native, _numpy, _torch
 
 PAIRED = ("amx", "avx512_bf16")  # they take bfloat16 alone, and leave other types to avx512
 INSTRUCTION_SETS = (
     ("neon", "plain") if platform.machine() in ("aarch64", "arm64") else ("avx512", "avx2", "plain", *PAIRED)
 )
+# The GPU's own choice, and the portable kernels with the tiles of two chips. All chips share their float32 kernels.
+GPUS = {
+    "cuda": (torch.bfloat16, torch.float16),
+    "sm_80": (torch.bfloat16, torch.float16),
+    "sm_86": (torch.float32, torch.bfloat16, torch.float16),
+}
 
 
 @dataclass(frozen=True)
@@ -37,36 +43,38 @@ class Backend:
         monkeypatch.setattr(_torch.FRAMEWORK, "handle", self.extension.torch_framework(torch.Tensor))
 
 
-def _cpu(instruction_set):
-    """The library reads EXATTN_CPU once, so each instruction set gets a copy of the extension to itself."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, EXATTN_CPU=instruction_set),
-        mock.patch.dict(sys.modules),
-    ):
+@contextlib.contextmanager
+def _own_extension(**settings):
+    """The library reads its settings once, so each back end gets a copy of the extension to itself."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, settings), mock.patch.dict(sys.modules):
         spec = importlib.util.spec_from_file_location(_native.__name__, shutil.copy(_native.__file__, folder))
-        extension = importlib.util.module_from_spec(spec)
+        yield importlib.util.module_from_spec(spec)
+
+
+def _cpu(instruction_set):
+    with _own_extension(EXATTN_CPU=instruction_set) as extension:
         tensors = {name: np.zeros((1, 1, 1, 1), np.float32) for name in ("q", "k", "v", "out")}
         extension.explain(extension.numpy_framework(np.ndarray), tensors)
     dtypes = (torch.bfloat16,) if instruction_set in PAIRED else (torch.float32, torch.bfloat16, torch.float16)
     return Backend(instruction_set, "cpu", dtypes, extension)
 
 
-def _cuda():
+def _cuda(name):
     if not torch.cuda.is_available():
         raise NotImplementedError("PyTorch sees no CUDA device")
-    q = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
-    exattn.explain(q, q, q)
-    return Backend("cuda", "cuda", (torch.bfloat16, torch.float16), _native)
+    tensors = {name: torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda") for name in ("q", "k", "v", "out")}
+    with contextlib.nullcontext(_native) if name == "cuda" else _own_extension(EXATTN_GPU=name) as extension:
+        extension.explain(extension.torch_framework(torch.Tensor), tensors)
+    return Backend(name, "cuda", GPUS[name], extension)
 
 
 @functools.cache
 def survey():
     """The back ends that work here, and for each of the others the reason."""
     present, missing = [], {}
-    for name in (*INSTRUCTION_SETS, "cuda"):
+    for name in (*INSTRUCTION_SETS, *GPUS):
         try:
-            present.append(_cuda() if name == "cuda" else _cpu(name))
+            present.append(_cuda(name) if name in GPUS else _cpu(name))
         except NotImplementedError as reason:
             missing[name] = str(reason)
     return present, missing

@@ -1,6 +1,6 @@
 """A test that takes `backend` runs on each back end; with `dtype`, in each of its types; with `case`, on a table.
 
-`-m cuda` selects the GPU's share, and `-k avx2` one instruction set's.
+`-m cuda` selects the GPU's share, `-k sm_80` the portable kernels', and `-k avx2` one instruction set's.
 """
 
 import os
@@ -37,7 +37,7 @@ def pytest_generate_tests(metafunc):
     table, only_on = (metafunc.definition.get_closest_marker(name) for name in ("cases", "only_on"))
     backends = [backend for backend in survey()[0] if not only_on or backend.device in only_on.args]
     if metafunc.definition.get_closest_marker("one_per_device"):
-        backends = [backend for backend in backends if backend.device == "cuda" or backend is backends[0]]
+        backends = [backend for backend in backends if backend.name == "cuda" or backend is backends[0]]
     names = [name for name in ("backend", "dtype", "case") if name in metafunc.fixturenames]
     parameters = []
     for case in table.args[0] if table else [None]:
@@ -72,6 +72,8 @@ def backend(request, monkeypatch):
                 os._exit(1)  # xdist starts another worker
             request.session.shouldstop = f"the GPU has faulted: {fault}"
             raise
+        if torch.cuda.memory_reserved() > 2**30:  # what a large reference left, other workers need
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

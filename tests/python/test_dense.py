@@ -18,8 +18,12 @@ LENGTHS = [
 SIZES = [
     *(Case(size=size, causal=size % 16 == 0) for size in (1, 3, 8, 16, 24, 40, 63, 65, 72, 80, 96, 129, 160, 192, 255)),
     *(Case(size=size, value_size=value_size) for size, value_size in ((192, 128), (64, 256), (128, 32), (17, 130))),
-    *(Case(70, size=size, causal=True, only_on="cpu") for size in (257, 512)),
-    Case(40, 90, size=576, value_size=512, kv_heads=1, only_on="cpu"),
+    *(Case(70, size=size, causal=True) for size in (257, 512)),
+    Case(40, 90, size=576, value_size=512, kv_heads=1),
+    *(
+        Case(330, 400, size, value_size, heads=4, kv_heads=2, causal=True, only_on="cuda")
+        for size, value_size in ((576, 576), (64, 520), (390, 24), (300, 260))
+    ),
 ]
 
 GROUPS = [

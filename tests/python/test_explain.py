@@ -17,7 +17,7 @@ def test_it_names_a_kernel_and_its_tiles(backend):
     forward, backward = (exattn.explain(q, q, q, causal=True, backward=way) for way in (False, True))
     assert forward.kernel != backward.kernel
     assert min(forward.tile_queries, forward.tile_keys) > 0
-    assert backend.device == "cuda" or backend.name in forward.kernel
+    assert backend.name == "cuda" or ("portable" if backend.device == "cuda" else backend.name) in forward.kernel
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -61,7 +61,7 @@ def test_shapes_are_explained_like_arrays(device, backward, option):
 
 
 def test_a_named_gpu_is_planned_like_the_real_one(backend):
-    if backend.device == "cpu" or not (name := torch.cuda.get_device_name().split()[1].lower()).endswith("00"):
+    if backend.name != "cuda" or not (name := torch.cuda.get_device_name().split()[1].lower()).endswith("00"):
         pytest.skip("it needs an H100 or an H200")
     q = torch.empty(1, 4096, 8, 128, dtype=torch.bfloat16, device="cuda")
     real, named = (exattn.explain(q, q, q, causal=True, device=device) for device in (None, name))
@@ -123,7 +123,7 @@ def test_empty_and_vast_problems_print(shape, device, backward):
     [
         ({"device": "a100"}, ValueError, 'device is "a100"'),
         ({"device": torch.device("cpu")}, TypeError, "device must be a name"),
-        ({"device": "h100", "dtype": "float32"}, NotImplementedError, "q is float32"),
+        ({"device": "h100", "v": (2, 900, 2, 577)}, NotImplementedError, "v has head size 577"),
         ({"dtype": "float64"}, TypeError, "q has type float64"),
         ({"k": (2, 900, 3, 64)}, ValueError, "k has|v has"),
         ({"q": (2, -300, 8, 64)}, ValueError, "q has"),

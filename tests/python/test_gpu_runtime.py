@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import exattn
-from cases import Case, build
+from cases import Case, build, check_case
 from checking import assert_same_bits, normal, run
 
 pytestmark = [pytest.mark.only_on("cuda"), pytest.mark.unguarded]
@@ -104,10 +104,14 @@ def test_peak_memory_is_within_a_tenth_of_flash_attention_2(backend, size):
     assert peak(exattn.attention) <= 1.1 * peak(flash)
 
 
-@pytest.mark.parametrize(("element", "size", "cause"), [(torch.float32, 64, "float32"), (torch.bfloat16, 264, "264")])
-def test_what_has_no_kernel_is_refused(backend, element, size, cause):
-    q, v = normal(backend, element, *[(1, 8, 2, size)] * 2)
-    with pytest.raises(NotImplementedError, match=cause):
+@pytest.mark.cases([CAUSAL, Case(2, 3000, heads=8, kv_heads=2), Case(packed=(70, 0, 200), bias="hqk", sinks=True)])
+def test_every_gpu_takes_float32(backend, case):
+    check_case(backend, torch.float32, case)
+
+
+def test_what_has_no_kernel_is_refused(backend):
+    q, v = normal(backend, torch.bfloat16, *[(1, 8, 2, 584)] * 2)
+    with pytest.raises(NotImplementedError, match="q has head size 584"):
         exattn.attention(q, q, v)
 
 

@@ -96,6 +96,7 @@ TOGETHER = at_each_size(
     BASE.but(**EVERYTHING, mask="b1qk", bias="hqk", q_lengths=(270, 140), kv_lengths=(300, 210)),
     Case(**EVERYTHING, packed=DOCUMENTS, mask="hqk", tiled=True, bias="hqk"),
 )
+TOGETHER += [case.but(size=328, value_size=400, only_on="cuda") for case in TOGETHER[:2]]
 
 # Far more tiles than a GPU has blocks, of very uneven cost.
 WIDE = Case(2300, batch=2, heads=6, kv_heads=2, only_on="cuda")

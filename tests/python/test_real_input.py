@@ -112,5 +112,6 @@ def test_scores_that_jump_between_blocks(backend, dtype, size, options):
 @pytest.mark.parametrize("options", [{}, {"causal": True, "offset": 600}], ids=str)
 def test_scores_that_jump_under_the_tallest_tile(backend, dtype, options):
     inputs = staircase(backend, dtype, 570, 88, 64)
-    assert exattn.explain(*inputs, **options).tile_queries == 192
+    plan = exattn.explain(*inputs, **options)
+    assert plan.tile_queries == 192 or plan.kernel.startswith("portable")  # which have one height
     check(*inputs, **options)

@@ -72,7 +72,6 @@ def test_odd_strides_and_head_sizes(backend, case):
     check_serving(backend, case)
 
 
-@pytest.mark.only_on("cpu")
 @pytest.mark.cases([shape.but(types=types) for shape in SHAPES for types in ("-/bf16/bf16", "-/f16/-", "-/int8/f16")])
 def test_float32_queries_over_any_cache(backend, case):
     check_serving(backend, case, torch.float32)

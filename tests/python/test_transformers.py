@@ -208,9 +208,3 @@ def test_a_model_with_attention_of_its_own_is_refused(monkeypatch):
     monkeypatch.delattr(transformers.models.llama.modeling_llama, "ALL_ATTENTION_FUNCTIONS")
     with pytest.raises(NotImplementedError, match="attention code of its own"):
         model(torch.ones(1, 4, dtype=torch.int64))
-
-
-@pytest.mark.only_on("cuda")
-def test_float32_on_the_gpu_is_refused(backend):
-    with pytest.raises(NotImplementedError, match="float32"):
-        models(backend, "llama")[0].float()(**batch(backend, "none"))

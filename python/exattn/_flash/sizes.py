@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from exattn._flash.options import Options
 from exattn._interface import attention
 
-_WIDEST = 256
+_WIDEST = 256  # of the fastest kernels
 _POOL_COLUMNS = 8  # a pool's head size is a multiple of this
 
 

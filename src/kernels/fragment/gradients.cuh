@@ -30,7 +30,8 @@ INLINE void load_statistics(const Work *work, Corner at, float *lse, float *delt
 INLINE void recompute_weights(const Work *work, float *s, const float *lse) {
     const float *mine = my_statistics(lse);
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
-        s[i] = fast_exp2(fmaf(s[i], work->scoring.unit_log2, -statistic_of(mine, i)));
+        s[i] = fast_exp2((int)TYPE == EXA_FLOAT32 ? (s[i] - statistic_of(mine, i)) * LOG2_E
+                                                  : fmaf(s[i], work->scoring.unit_log2, -statistic_of(mine, i)));
     pin(s, SCORES);
 }
 

@@ -13,7 +13,7 @@ typedef struct {
 INLINE bool has_cap(const Work *work) { return MAY_CAP && (!GENERAL || work->problem.softcap != 0); }
 
 INLINE bool bias_comes_early(const Work *work, Corner at) {
-    if (GATHERS || THIN) return false; // loading takes the registers
+    if (PACKS_HEADS || (GATHERS && !PORTABLE)) return false; // lines mix heads, or loading takes the registers
     return work->scoring.bias_in_pairs && at.key + (KEYS_DOWN ? 16 : WIDTH) <= at.sequence->keys &&
            at.row < at.sequence->queries;
 }
@@ -63,7 +63,7 @@ INLINE void add_bias(const Work *work, Corner at, const Early *early, float *s) 
     if (bias_comes_early(work, at)) add_bias_pairs(s, early->bias);
     else if (at.sequence->queries == 0 || at.sequence->keys == 0) return;
     else if (bias->type == EXA_FLOAT32) add_bias_elements(*bias, EXA_FLOAT32, at, s);
-    else add_bias_elements(*bias, TYPE, at, s);
+    else add_bias_elements(*bias, EXA_BFLOAT16, at, s); // or float16
 }
 
 INLINE void add_alibi(const View *alibi, Corner at, float *s) {
@@ -81,7 +81,10 @@ INLINE void add_alibi(const View *alibi, Corner at, float *s) {
 
 INLINE void cap_products(const Work *work, float *s) {
     if (!has_cap(work)) return;
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = fast_tanh(s[i] * work->scoring.before_tanh);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) {
+        float x = s[i] * work->scoring.before_tanh;
+        s[i] = (int)TYPE == EXA_FLOAT32 ? tanhf(x) : fast_tanh(x);
+    }
     pin(s, SCORES);
 }
 

@@ -36,10 +36,14 @@ INLINE void named_arrive(int name) { asm volatile("bar.arrive %0, 256;" ::"r"(na
 INLINE void fence_shared(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void fence_global(void) { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+INLINE uint32_t load_acquire(const uint32_t *counter) {
+    uint32_t seen;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    return seen;
+}
+
 INLINE void await_count(const uint32_t *counter, uint32_t count) {
-    for (uint32_t seen;;) {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-        if (seen == count) return;
+    while (load_acquire(counter) != count) {
     }
 }
 

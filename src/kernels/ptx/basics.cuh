@@ -21,11 +21,11 @@ INLINE int lane(void) {
 // Lane 0's value. This also tells the compiler that the warp agrees, so it can use uniform registers and branches.
 INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
-// Every kernel is launched to overlap its predecessor's end, so it calls this before it touches global memory.
-INLINE void await_previous_kernel(void) {
-    asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-}
+#if __CUDA_ARCH__ >= 900
+#include "kernels/ptx/sm90.cuh"
+#else
+#include "kernels/ptx/sm80.cuh"
+#endif
 
 INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -52,13 +52,6 @@ INLINE uint32_t low_bits(uint32_t count) {
 // Keeps the compiler from moving uses of these registers across a wait.
 INLINE void pin(float *x, int count) {
     UNROLLED_FOR (int i = 0; i < count; i++) asm volatile("" : "+f"(x[i])::"memory");
-}
-
-// True in one lane of a converged warp.
-INLINE bool elected(void) {
-    uint32_t chosen;
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
-    return chosen;
 }
 
 INLINE float warp_sum(float x) {

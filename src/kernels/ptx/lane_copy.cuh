@@ -21,6 +21,22 @@ INLINE void copy_chunk(uint32_t to, Address from, bool real, uint64_t policy) {
                  : "memory");
 }
 
+#define COPY_ASYNC(level, bytes)                                                                                       \
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async." level ".shared.global.L2::128B [%0], [%1], " bytes   \
+                 ", p;}" ::"r"(to),                                                                                    \
+                 "l"(from), "r"((int)real)                                                                             \
+                 : "memory")
+
+// Likewise 16, 8 or 4 bytes, under L2's usual policy.
+INLINE void copy_bytes(uint32_t to, Address from, int bytes, bool real) {
+    if (bytes == 16) COPY_ASYNC("cg", "16");
+    else if (bytes == 8) COPY_ASYNC("ca", "8");
+    else COPY_ASYNC("ca", "4");
+}
+
+// Waits for all of this thread's copies.
+INLINE void await_copies(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Holds the barrier's phase open until this thread's copies have landed.
 INLINE void barrier_expect_chunks(Barrier *barrier) {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
@@ -48,4 +64,9 @@ INLINE uint4 load_chunk(Address from, bool real, uint64_t policy) {
 INLINE void store_chunk(uint32_t to, const uint32_t *x) {
     asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
                  : "memory");
+}
+
+// Adds to global memory in L2, without waiting. The caller sees to the order of the additions.
+INLINE void add_float(float *to, float x) {
+    asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
 }

@@ -17,6 +17,14 @@ INLINE void load_piece(uint32_t *x, uint32_t address) {
                  : "memory");
 }
 
+// Each of its four 8 x 8 squares arrives transposed.
+INLINE void load_piece_transposed(uint32_t *x, uint32_t address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "r"(address)
+                 : "memory");
+}
+
 INLINE void store_piece(uint32_t address, const uint32_t *x) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]),
                  "r"(x[1]), "r"(x[2]), "r"(x[3])
@@ -40,3 +48,6 @@ INLINE void mma_warp(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
     else if ((int)LOADER == BYTE_LOADER) MMA_WARP("m16n8k16", "f16");
     else MMA_WARP("m16n8k16", PTX_TYPE);
 }
+
+// Over 8 columns of float32, of which it reads only the top 11 bits.
+INLINE void mma_warp_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) { MMA_WARP("m16n8k8", "tf32"); }

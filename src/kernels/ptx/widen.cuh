@@ -8,12 +8,7 @@
 INLINE uint32_t widen_pair(int type, uint32_t bytes, bool high) {
     uint32_t pair;
     if (type == EXA_FLOAT8_E5M2) return __byte_perm(bytes, 0, high ? 0x3424 : 0x1404);
-    if (type == EXA_FLOAT8_E4M3) {
-        uint16_t halves[2];
-        asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[high]));
-        return pair;
-    }
+    if (type == EXA_FLOAT8_E4M3) return widen_e4m3(bytes, high);
     // With 0x64 above it, the byte x + 128 reads as 1152 + x.
     pair = __byte_perm(bytes ^ 0x80808080U, 0x64, high ? 0x4342 : 0x4140);
     asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480U));

@@ -8,10 +8,7 @@
 // Rounds to nearest even, and saturates. In int8 a NaN becomes 0.
 INLINE uint8_t to_eight_bits(int type, float x) {
     if (type == EXA_INT8) return (uint8_t)max32(-127, min32(__float2int_rn(x), 127));
-    uint16_t pair;
-    if (type == EXA_FLOAT8_E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-    return (uint8_t)pair;
+    return to_float8(type == EXA_FLOAT8_E4M3, x);
 }
 
 INLINE void store_encoded(const View *to, int64_t index, float x, float scale) {

@@ -44,13 +44,24 @@ INLINE void dot_rows(const Problem *p, int type, const Slot *slot, int row, floa
 }
 
 // +inf gives a row no weights. A huge LSE is so coarsely rounded that a weight could overflow, so it is raised.
-INLINE float lse_in_base_2(float lse) {
-    lse *= LOG2_E;
+INLINE float bounding_lse(float lse) {
     if (lse == -INFINITY) return INFINITY;
     return fabsf(lse) > 0x1p22f ? fmaf(fabsf(lse), 0x1p-20f, lse) : lse;
 }
 
-INLINE void write_statistics(const Problem *p, const Slot *slot, int rows, float *statistics) {
+INLINE float dot_float32_row(const Problem *p, const Slot *slot, int row) {
+    int token = slot->sequence.q_start + min(row, slot->rows.end - 1);
+    const float4 *out = (const float4 *)element(&p->out, slot->batch, slot->head, token, 0);
+    const float4 *d_out = (const float4 *)element(&p->d_out, slot->batch, slot->head, token, 0);
+    float sum = 0;
+    ROLLED_FOR (int i = threadIdx.x % ROW_LANES; i < p->value_size / 4; i += ROW_LANES) {
+        float4 x = out[i], y = d_out[i];
+        sum += x.x * y.x + x.y * y.y + x.z * y.z + x.w * y.w;
+    }
+    return sum;
+}
+
+INLINE void write_statistics(const Problem *p, const Slot *slot, int rows, bool float32, float *statistics) {
     for (int i = threadIdx.x / ROW_LANES; i < rows; i += 2 * ROWS_AT_ONCE) {
         int r = threadIdx.x % ROW_LANES, mine = i + r * ROWS_AT_ONCE,
             token = slot->sequence.q_start + slot->rows.begin + mine;
@@ -61,13 +72,16 @@ INLINE void write_statistics(const Problem *p, const Slot *slot, int rows, float
                           : 0;
         float sums[2] = {0, 0};
         if (slot->rows.begin < slot->rows.end) {
-            if (p->type == EXA_FLOAT16) dot_rows(p, EXA_FLOAT16, slot, slot->rows.begin + i, sums);
+            if (float32)
+                UNROLLED_FOR (int k = 0; k < 2; k++)
+                    sums[k] = dot_float32_row(p, slot, slot->rows.begin + i + k * ROWS_AT_ONCE);
+            else if (p->type == EXA_FLOAT16) dot_rows(p, EXA_FLOAT16, slot, slot->rows.begin + i, sums);
             else dot_rows(p, EXA_BFLOAT16, slot, slot->rows.begin + i, sums);
         }
         UNROLLED_FOR (int distance = 1; distance < ROW_LANES; distance *= 2)
             UNROLLED_FOR (int k = 0; k < 2; k++) sums[k] += __shfl_xor_sync(ALL_LANES, sums[k], distance);
         if (r >= 2) continue;
-        statistics[mine] = lse_in_base_2(lse);
+        statistics[mine] = bounding_lse(float32 ? lse : lse * LOG2_E);
         statistics[rows + mine] = lse == -INFINITY ? 0 : (r ? sums[1] : sums[0]) - d_lse;
     }
 }
@@ -102,9 +116,9 @@ INLINE void write_reach(const Work *work, const Slot *slot, int64_t index) {
                    slot->rows.end - slot->rows.begin, p->dq.stride[ROW], p->head_size, lane(), 32);
 }
 
-KERNEL __launch_bounds__(SUPPORT_THREADS) exa_fill_slots(const __grid_constant__ Work work) {
-    const Problem *p = &work.problem;
-    const Slots *slots = &work.slots;
+INLINE void fill_slot(const Work *work, bool float32) {
+    const Problem *p = &work->problem;
+    const Slots *slots = &work->slots;
     await_previous_kernel();
     // Neighbouring blocks take the heads of the same tokens, which usually lie together.
     int head = blockIdx.x % p->heads, within = blockIdx.x / p->heads;
@@ -117,8 +131,14 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_fill_slots(const __grid_constant__
         if (block >= 0) slot.rows = rows_of_block(&slot.sequence, block * slots->rows, slots->rows);
     }
     if (blockIdx.x == 0 && threadIdx.x < 2) slots->counters[threadIdx.x] = 0;
-    write_statistics(p, &slot, slots->rows, slots->statistics + index * 2 * slots->rows);
-    if (threadIdx.x < 32 && slot.rows.begin < slot.rows.end) write_reach(&work, &slot, index);
+    write_statistics(p, &slot, slots->rows, float32, slots->statistics + index * 2 * slots->rows);
+    if (threadIdx.x < 32 && slot.rows.begin < slot.rows.end) write_reach(work, &slot, index);
+}
+
+// As one kernel, they would spill.
+KERNEL __launch_bounds__(SUPPORT_THREADS) exa_fill_slots(const __grid_constant__ Work work) { fill_slot(&work, false); }
+KERNEL __launch_bounds__(SUPPORT_THREADS) exa_fill_float32_slots(const __grid_constant__ Work work) {
+    fill_slot(&work, true);
 }
 
 // A sink's weight is exp(sink - LSE), and its gradient minus the sum of that weight times delta. A block for each head.
@@ -131,7 +151,7 @@ KERNEL __launch_bounds__(SCAN_THREADS) exa_sink_gradient(const __grid_constant__
     float sink = load_float(&p->sinks, index_of(&p->sinks, 0, blockIdx.x, 0, 0)), sum = 0;
     for (int64_t i = threadIdx.x; i < count; i += SCAN_THREADS) {
         const float *row = statistics + i / rows * 2 * rows + i % rows;
-        sum -= fast_exp2(fmaf(sink, LOG2_E, -row[0])) * row[rows];
+        sum -= fast_exp2(p->type == EXA_FLOAT32 ? (sink - row[0]) * LOG2_E : fmaf(sink, LOG2_E, -row[0])) * row[rows];
     }
     sum = warp_sum(sum);
     if (lane() == 0) totals[threadIdx.x / 32] = sum;

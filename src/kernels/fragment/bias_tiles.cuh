@@ -1,0 +1,85 @@
+// Who sums what of the bias's gradient. A block of four warps owns a tile of it, and sums dS over whatever that tile
+// was broadcast to, in a fixed order.
+#pragma once
+
+#include "kernels/fragment/gradients.cuh"
+
+static_assert(TILE_QUERIES == BIAS_TILE && TILE_KEYS == BIAS_TILE && GENERAL, "four warps' fragments");
+
+typedef float BiasSums[BIAS_TILE][BIAS_TILE + 1];
+
+// The kernel's own: the state of its loads, and how a warp adds its part of a tile of scores to `sums`.
+typedef struct Loads Loads;
+INLINE void add_tile(const Work *work, Corner at, Loads *loads, float *sums);
+
+INLINE bool sees_anything(const Problem *p, Corner tile) {
+    Range rows = rows_of_block(tile.sequence, tile.row, BIAS_TILE), keys = {tile.key, tile.key + BIAS_TILE};
+    if (rows.begin >= rows.end) return false;
+    keys = intersect(keys, keys_of_any(tile.sequence, rows));
+    if (keys.begin >= keys.end) return false;
+    return !present(&p->tile_mask.tiles) ||
+           mask_class(&p->tile_mask, tile.sequence, tile.batch, tile.head, rows, tile.key) != EXA_TILE_EMPTY;
+}
+
+INLINE void add_bias_gradients(const Work *work, Corner at, const Early *early, Bits visible, float *s, float *dp,
+                               const float *lse, const float *delta, float *sums) {
+    subtract_delta(work, early, dp, delta);
+    cap_products(work, s); // the bias is added after the soft cap, so its slope stays out
+    finish_scores(work, at, early, s);
+    recompute_weights(work, s, lse);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) sums[i] += is_set(visible, i) ? s[i] * dp[i] : 0;
+}
+
+// `extent` is the tile's rows and keys in d_bias, where an axis of size 1 takes the sum along it.
+INLINE void store_sums(const Problem *p, int64_t corner, const int *extent, const float *sums, BiasSums room) {
+    UNROLLED_FOR (int i = 0; i < SCORES; i++)
+        room[threadIdx.x / 32 * 16 + first_row() + row_of(i)][first_key() + key_of(i)] = sums[i];
+    __syncthreads();
+    int rows = p->d_bias_shape[ROW] == 1 ? BIAS_TILE : 1, keys = p->d_bias_shape[COLUMN] == 1 ? BIAS_TILE : 1;
+    for (int e = threadIdx.x; e < extent[0] * extent[1]; e += blockDim.x) {
+        int row = e / extent[1], key = e % extent[1];
+        float total = 0;
+        for (int i = 0; i < rows; i++)
+            for (int j = 0; j < keys; j++) total += room[row + i][key + j];
+        store_float(&p->d_bias, corner + index_of(&p->d_bias, 0, 0, row, key), total);
+    }
+}
+
+INLINE Range one_or_all(bool all, int one, int count) {
+    Range range = {all ? 0 : one, all ? count : one + 1};
+    return range;
+}
+
+// `room` is shared memory, which is still being read on return.
+INLINE void own_tile(const Work *work, int64_t tile, Loads *loads, BiasSums room) {
+    const Problem *p = &work->problem;
+    const int32_t *shape = p->d_bias_shape;
+    int across = (int)ceil_div(shape[COLUMN], BIAS_TILE), down = (int)bias_row_tiles(p);
+    int key_tile = tile % across, row_tile = tile / across % down;
+    int head = tile / across / down % shape[HEAD], batch = tile / across / down / shape[HEAD];
+    int q_start = 0, rows = shape[ROW];
+    bool one_sequence = p->packed ? shape[ROW] > 1 : shape[BATCH] > 1;
+    if (p->packed && one_sequence) {
+        batch = sequence_of_slot(p, row_tile, BIAS_TILE);
+        Sequence s = sequence_at(p, batch);
+        row_tile -= first_slot(p, batch, s.q_start, BIAS_TILE), q_start = s.q_start, rows = s.queries;
+    }
+    int extent[2] = {min(rows - row_tile * BIAS_TILE, BIAS_TILE), min(shape[COLUMN] - key_tile * BIAS_TILE, BIAS_TILE)};
+    if (row_tile < 0 || extent[0] <= 0) return;
+
+    float sums[SCORES] = {0};
+    Range batches = one_or_all(!one_sequence, batch, p->batch), heads = one_or_all(shape[HEAD] == 1, head, p->heads);
+    for (int b = batches.begin; b < batches.end; b++) {
+        Sequence s = sequence_at(p, b);
+        Range row_tiles = one_or_all(shape[ROW] == 1, row_tile, (int)ceil_div(s.queries, BIAS_TILE));
+        Range key_tiles = one_or_all(shape[COLUMN] == 1, key_tile, (int)ceil_div(s.keys, BIAS_TILE));
+        for (int h = heads.begin; h < heads.end; h++)
+            for (int i = row_tiles.begin; i < row_tiles.end; i++)
+                for (int j = key_tiles.begin; j < key_tiles.end; j++) {
+                    Corner at = {&s, b, h, i * BIAS_TILE, j * BIAS_TILE, origin_of(work, b, h)};
+                    if (uniform(sees_anything(p, at))) add_tile(work, at, loads, sums);
+                }
+    }
+    store_sums(p, index_of(&p->d_bias, batch, head, q_start + row_tile * BIAS_TILE, key_tile * BIAS_TILE), extent, sums,
+               room);
+}

@@ -1,0 +1,182 @@
+// The backward pass in one sweep, with the same bits on every run. A block owns a tile of keys with their dK and dV.
+// A step's weights and dS pass through shared memory, so that each product is cut among the warps as suits it best.
+//
+// Key tiles add to a block of dQ in rising order. The first stores its share and the last rounds the sum into the
+// gradient, so no other kernel has to clear or convert the sums.
+#include "kernels/fragment/gradients.cuh"
+#include "kernels/portable/products.cuh"
+#include "kernels/portable/store.cuh"
+#include "kernels/portable/walk.cuh"
+
+// A warp's share of each product, in pieces.
+enum {
+    SCORE_DOWN = TILE_QUERIES / 16 / (WARPS / WARPS_ACROSS),
+    FRAGMENTS = SCORE_DOWN < 2 ? SCORE_DOWN : 2, // that it takes at a time
+    KEY_DOWN = 2,                                // of dK and dV
+    KEY_WARPS = TILE_KEYS / 16 / KEY_DOWN,
+    KEY_ACROSS = D / 16 / (WARPS / KEY_WARPS),
+    DQ_DOWN = 2,
+    DQ_WARPS = TILE_QUERIES / 16 / DQ_DOWN,
+    DQ_ACROSS = D / 16 / (WARPS / DQ_WARPS),
+    KEY_SUMS = 8 * KEY_DOWN * KEY_ACROSS,
+    DQ_SUMS = 8 * DQ_DOWN * DQ_ACROSS,
+};
+
+enum {
+    KEY_BYTES = TILE_KEYS * D * 2,
+    QUERY_BYTES = TILE_QUERIES * D * 2,
+    SCORE_BYTES = TILE_QUERIES * TILE_KEYS * 2,
+    ROWS_OFFSET = 2 * KEY_BYTES + 2 * SCORE_BYTES,
+};
+static_assert(ROWS_OFFSET + 2 * Q_STAGES * QUERY_BYTES == SHARED_BYTES && !STREAMS, "shared memory");
+
+#define K_TILE (Tile{0, TILE_KEYS})
+#define V_TILE (Tile{KEY_BYTES, TILE_KEYS})
+#define P_TILE (Tile{2 * KEY_BYTES, TILE_QUERIES})
+#define DS_TILE (Tile{2 * KEY_BYTES + SCORE_BYTES, TILE_QUERIES})
+
+// Their waits overlap, and each has a scheduler of its own.
+enum { PASSING_THREAD = 0, WAITING_THREAD = 32 };
+
+// Q, or dO if `second`.
+INLINE Tile rows_tile(uint32_t stage, bool second) {
+    return Tile{ROWS_OFFSET + (2 * stage + second) * QUERY_BYTES, TILE_QUERIES};
+}
+
+// Past the last step it brings zeros: without a branch, its arithmetic can run under the products.
+INLINE void load_rows(const Problem *p, uint32_t stage, Step step, bool second) {
+    Rows rows = from_row(query_rows(p, &own.item.sequence, own.item.batch, step.head, second), step.first);
+    rows.count = step.flags ? rows.count : 0;
+    copy_rows(rows_tile(stage, second), BOXES, rows);
+}
+
+INLINE int first_score_key(void) { return my_warp() % WARPS_ACROSS * WIDTH; }
+
+INLINE void multiply_rows(float *s, Tile rows, int row, Tile keys) {
+    clear(s, FRAGMENTS * SCORES);
+    multiply(s, left_factor(rows, false, row / 16), FRAGMENTS, right_factor(keys, false, first_score_key() / 16),
+             WIDTH / 16, D / 16);
+}
+
+INLINE void share_fragment(Tile tile, int row, int fragment, const float *x) {
+    uint32_t pairs[SCORES / 2];
+    uint32_t first = chunk_offset(tile, row + my_lane() / 4, first_score_key() / 8) + my_lane() % 4 * 4;
+    pack_fragment(pairs, x);
+    UNROLLED_FOR (int i = 0; i < SCORES / 2; i++)
+        *(uint32_t *)(shared_memory + (first ^ i / 2 * 16) + (16 * fragment + i % 2 * 8) * ROW_BYTES) = pairs[i];
+}
+
+// Of the fragments from the warp's `done`-th on. The first round also starts the loads: of the next step if there is
+// a stage for it, and else of this step's Q, which has the time of dP to arrive.
+INLINE void share_gradients(const Work *work, Step step, Step next, uint32_t stage, int done) {
+    const Problem *p = &work->problem;
+    int row = 16 * (my_warp() / WARPS_ACROSS * SCORE_DOWN + done);
+    const float *statistics = work->slots.statistics + (int64_t)step.slot * 2 * TILE_QUERIES + row + my_lane() / 4;
+    float s[FRAGMENTS * SCORES], dp[FRAGMENTS * SCORES], lse[2 * FRAGMENTS], delta[2 * FRAGMENTS];
+    bool edge = step.flags & STEP_EDGE;
+    Early early[FRAGMENTS];
+    if (!done && Q_STAGES == 1) load_rows(p, 0, step, false);
+    UNROLLED_FOR (int i = 0; i < 2 * FRAGMENTS; i++)
+        lse[i] = statistics[8 * i], delta[i] = statistics[TILE_QUERIES + 8 * i];
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
+        start_early(work, corner_at(work, step, row + 16 * f, first_score_key()), &early[f]);
+    if (Q_STAGES == 1) multiply_rows(dp, rows_tile(0, true), row, V_TILE);
+    if (!done && Q_STAGES == 1) await_tiles();
+    multiply_rows(s, rows_tile(stage, false), row, K_TILE);
+    if (!done && Q_STAGES == 2) load_rows(p, stage ^ 1, next, false), load_rows(p, stage ^ 1, next, true);
+    if (Q_STAGES == 2) multiply_rows(dp, rows_tile(stage, true), row, V_TILE);
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
+        start_gradients(work, corner_at(work, step, row + 16 * f, first_score_key()), &early[f], s + f * SCORES,
+                        lse + 2 * f);
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
+        Corner at = corner_at(work, step, row + 16 * f, first_score_key());
+        finish_gradients(work, at, &early[f], edge, visible_bits(p, at, edge), s + f * SCORES, dp + f * SCORES,
+                         lse + 2 * f, delta + 2 * f);
+        share_fragment(P_TILE, row, f, s + f * SCORES), share_fragment(DS_TILE, row, f, dp + f * SCORES);
+    }
+}
+
+INLINE void add_key_gradient(float *sums, Tile scores, Tile rows) {
+    multiply(sums, left_factor(scores, true, my_warp() % KEY_WARPS * KEY_DOWN), KEY_DOWN,
+             right_factor(rows, true, my_warp() / KEY_WARPS * KEY_ACROSS), KEY_ACROSS, TILE_QUERIES / 16);
+}
+
+// It is this tile's turn. The sums lie in the order of the registers.
+INLINE void add_query_gradient(const Work *work, Step step) {
+    const Problem *p = &work->problem;
+    int down = my_warp() % DQ_WARPS * DQ_DOWN, across = my_warp() / DQ_WARPS * DQ_ACROSS;
+    float dq[DQ_SUMS], *sums = work->slots.dq_sums + (int64_t)step.slot * TILE_QUERIES * D + threadIdx.x;
+    bool opens = step.flags & STEP_OPENS_DQ, closes = step.flags & STEP_CLOSES_DQ;
+    clear(dq, DQ_SUMS);
+    if (closes && !opens)
+        UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) dq[i] = __ldcg(sums + i * THREADS);
+    multiply(dq, left_factor(DS_TILE, false, down), DQ_DOWN, right_factor(K_TILE, true, across), DQ_ACROSS,
+             TILE_KEYS / 16);
+    if (closes)
+        store_fragments(
+            query_gradient(p, &own.item.sequence, own.item.batch, step.head, step.first + 16 * down, 16 * across), dq,
+            DQ_DOWN, 16 * DQ_ACROSS, p->scale);
+    else if (opens)
+        UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) sums[i * THREADS] = dq[i];
+    else
+        UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) add_float(sums + i * THREADS, dq[i]);
+}
+
+// After a barrier that follows the block's additions.
+INLINE void pass_turn(uint32_t *turn) {
+    if (turn && threadIdx.x == PASSING_THREAD) store_release(turn, (uint32_t)own.item.first / TILE_KEYS + 1);
+}
+
+INLINE void sum_gradients(const Work *work, float *dk, float *dv) {
+    const Problem *p = &work->problem;
+    const Item *item = &own.item;
+    int taken = 0;
+    Step step = next_step(work, &taken);
+    if (!step.flags) return;
+    UNROLLED_FOR (int second = 0; second < 2; second++)
+        copy_rows(second ? V_TILE : K_TILE, BOXES,
+                  from_row(key_rows(p, &item->sequence, item->batch, item->head, second), item->first));
+    load_rows(p, 0, step, true);
+    if (Q_STAGES == 2) load_rows(p, 0, step, false);
+    uint32_t *held_turn = NULL;
+    ROLLED_FOR (uint32_t stage = 0; step.flags; stage ^= Q_STAGES - 1) {
+        Step next = next_step(work, &taken);
+        uint32_t *turn = work->slots.turns + 2 * (int64_t)step.slot, awaited = step.flags >> STEP_FLAG_BITS;
+        await_tiles();
+        pass_turn(held_turn);
+        // An early look usually spares the block the wait for memory below.
+        uint32_t seen = awaited;
+        if (threadIdx.x == WAITING_THREAD && awaited) seen = load_acquire(turn);
+        __syncwarp();
+        UNROLLED_FOR (int done = 0; done < SCORE_DOWN; done += FRAGMENTS)
+            share_gradients(work, step, next, stage, done);
+        if (Q_STAGES == 1) { // dV comes first, so that the next dO can start
+            __syncthreads();
+            add_key_gradient(dv, P_TILE, rows_tile(0, true));
+        }
+        if (seen != awaited) await_count(turn, awaited);
+        __syncthreads();
+        if (Q_STAGES == 1) load_rows(p, 0, next, true);
+        add_query_gradient(work, step);
+        if (Q_STAGES == 2) add_key_gradient(dv, P_TILE, rows_tile(stage, true));
+        add_key_gradient(dk, DS_TILE, rows_tile(stage, false));
+        held_turn = step.flags & STEP_CLOSES_DQ ? NULL : turn, step = next;
+    }
+    await_tiles();
+    pass_turn(held_turn);
+    __syncwarp();
+}
+
+KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {
+    const Problem *p = &work.problem;
+    const Item *item = &own.item;
+    // Blocks may start in any order, and one that has not started must not hold an item that others wait for.
+    if (!take_item(&work, uniform(threadIdx.x == 0 ? atomicAdd(work.schedule.counter, 1) : 0))) return;
+    float dk[KEY_SUMS], dv[KEY_SUMS];
+    clear(dk, KEY_SUMS), clear(dv, KEY_SUMS);
+    sum_gradients(&work, dk, dv);
+    int key = item->first + my_warp() % KEY_WARPS * KEY_DOWN * 16, column = my_warp() / KEY_WARPS * KEY_ACROSS * 16;
+    UNROLLED_FOR (int second = 0; second < 2; second++)
+        store_fragments(key_gradient(p, &item->sequence, item->batch, item->head, key, column, second),
+                        second ? dv : dk, KEY_DOWN, 16 * KEY_ACROSS, second ? p->dropout_gain : p->scale);
+}

@@ -1,0 +1,95 @@
+// The loads of the forward pass and of decoding. Two stages take turns: while the warps read one, the other fills with
+// the next band of keys or slice of values.
+#pragma once
+
+#include "kernels/portable/gather.cuh"
+#include "kernels/portable/walk.cuh"
+
+enum {
+    STAGE_BYTES = TILE_KEYS * SLICE_BOXES * ROW_BYTES,
+    QUERY_BYTES = TILE_QUERIES * BAND_BOXES * ROW_BYTES,
+    MASK_WORDS = TILE_KEYS / 32,
+};
+static_assert(2 * STAGE_BYTES + (STREAMS ? 0 : QUERY_BYTES) == SHARED_BYTES, "shared memory");
+static_assert(GATHERS || !STREAMS, "only gathering loads part of a row");
+
+// A bit for each of a step's keys whose page lies outside the pool.
+static __shared__ uint32_t holes[MASK_WORDS];
+
+typedef struct {
+    uint32_t stage; // the offset of the one being filled
+    int key_head;
+    Rows keys, values;        // unless gathering
+    float scale, query_scale; // if gathering: of this lane's rows on their way
+} Loads;
+
+INLINE Tile key_tile(uint32_t stage) { return Tile{stage, TILE_KEYS}; }
+INLINE Tile query_tile(uint32_t stage) { return Tile{STREAMS ? stage + QUERY_BYTES : 2 * STAGE_BYTES, TILE_QUERIES}; }
+
+INLINE void load_queries(const Work *work, Loads *loads, int column) {
+    const Problem *p = &work->problem;
+    const Item *item = &own.item;
+    Tile tile = query_tile(loads->stage);
+    if (!GATHERS)
+        return copy_rows(tile, BAND_BOXES,
+                         from_row(query_rows(p, &item->sequence, item->batch, item->head, false), item->first));
+    uint32_t line = item->first + my_row_in(tile), group = PACKS_HEADS ? work->group : 1;
+    int token = line / group;
+    Place place = {token < item->sequence.queries ? item->batch : -1, item->sequence.q_start + token};
+    loads->query_scale = gather_rows(tile, BAND_BOXES, &p->q, &p->q_scale, item->head * group + line % group, place,
+                                     Range{column, p->head_size});
+}
+
+// Keys that no row may see are not read.
+INLINE Place look_up(const Problem *p, Step step, bool notes_holes) {
+    Tile tile = key_tile(0);
+    int key = step.first + my_row_in(tile), bytes = strip_of(tile) / 8;
+    bool wanted = (int)my_lane() < strip_of(tile) && covers(own.reach.any, key, 1);
+    Place place = wanted ? place_of_key(p, own.item.batch, own.item.sequence.k_start, key) : Place{-1, 0};
+    if (!notes_holes) return place;
+    uint32_t missing = __ballot_sync(ALL_LANES, wanted && place.batch < 0);
+    if ((int)my_lane() < bytes) ((uint8_t *)holes)[my_warp() * bytes + my_lane()] = missing >> 8 * my_lane();
+    return place;
+}
+
+INLINE void load_band(const Work *work, Loads *loads, Step step, int column) {
+    const Problem *p = &work->problem;
+    if (!GATHERS) return copy_rows(key_tile(loads->stage), BAND_BOXES, from_row(loads->keys, step.first));
+    loads->scale = gather_rows(key_tile(loads->stage), BAND_BOXES, &p->k, &p->k_scale, loads->key_head,
+                               look_up(p, step, true), Range{column, p->head_size});
+    if (STREAMS) load_queries(work, loads, column);
+}
+
+INLINE void load_slice(const Problem *p, Loads *loads, Step step, int column) {
+    if (!GATHERS) return copy_rows(key_tile(loads->stage), SLICE_BOXES, from_row(loads->values, step.first));
+    loads->scale = gather_rows(key_tile(loads->stage), SLICE_BOXES, &p->v, &p->v_scale, loads->key_head,
+                               look_up(p, step, false), Range{column, p->value_size});
+}
+
+// Starts all that the first step's scores need.
+INLINE Loads start_loads(const Work *work, Step step) {
+    const Problem *p = &work->problem;
+    const Item *item = &own.item;
+    Loads loads = {0, PACKS_HEADS ? item->head : (int)((uint32_t)item->head / work->group)};
+    loads.keys = key_rows(p, &item->sequence, item->batch, loads.key_head, false);
+    loads.values = key_rows(p, &item->sequence, item->batch, loads.key_head, true);
+    if (!STREAMS) load_queries(work, &loads, 0);
+    load_band(work, &loads, step, 0);
+    if (GATHERS && !STREAMS && p->q.type != TYPE) {
+        await_copies();
+        widen_rows(query_tile(0), BAND_BOXES, p->q.type, loads.query_scale);
+    }
+    return loads;
+}
+
+// Returns the stage that now holds a slice or a band, and frees the other.
+INLINE uint32_t await_stage(const Problem *p, Loads *loads, bool slice) {
+    uint32_t full = STREAMS ? loads->stage : slice * STAGE_BYTES;
+    await_copies();
+    if (GATHERS)
+        widen_rows(key_tile(full), slice ? SLICE_BOXES : BAND_BOXES, slice ? p->v.type : p->k.type, loads->scale);
+    if (STREAMS && !slice) widen_rows(query_tile(full), BAND_BOXES, p->q.type, loads->query_scale);
+    __syncthreads();
+    loads->stage = full ^ STAGE_BYTES;
+    return full;
+}

@@ -1,0 +1,86 @@
+// The steps of the forward pass and of decoding. Each warp owns a fragment or two of the tile's lines.
+#pragma once
+
+#include "kernels/fragment/finish.cuh"
+#include "kernels/fragment/scores.cuh"
+#include "kernels/fragment/softmax.cuh"
+#include "kernels/portable/forward_loads.cuh"
+#include "kernels/portable/products.cuh"
+#include "kernels/portable/store.cuh"
+
+enum { FRAGMENTS = TILE_QUERIES / 16 / WARPS };
+static_assert(!FLOAT32 || FRAGMENTS == 1, "float32 weights are summed a fragment at a time");
+
+typedef struct {
+    Softmax rows[FRAGMENTS];
+    float o[FRAGMENTS * SLICE / 2];
+} Sums;
+
+INLINE int first_line_of(int fragment) { return 16 * (my_warp() * FRAGMENTS + fragment); }
+
+// Which of this thread's positions are holes. Any at all make the step an edge.
+INLINE uint32_t read_holes(Step *step) {
+    if (!GATHERS) return 0;
+    uint32_t mine = my_positions(holes);
+    if (__any_sync(ALL_LANES, mine)) step->flags |= STEP_EDGE;
+    return mine;
+}
+
+INLINE void make_scores(const Work *work, Corner at, bool edge, uint32_t my_holes, float *s) {
+    Early early;
+    start_early(work, at, &early);
+    cap_products(work, s);
+    finish_scores(work, at, &early, s);
+    if (!RARELY(edge)) return;
+    Bits visible = visible_bits(&work->problem, at, true);
+    UNROLLED_FOR (int r = 0; r < 2; r++) visible.line[r] &= ~my_holes;
+    replace_unset(s, visible, -INFINITY);
+}
+
+// All that branches comes before the exponentials, which can then run under the next product.
+INLINE void make_weights(const Work *work, Step step, uint32_t my_holes, float *s, Sums *sums) {
+    const Scoring *scoring = &work->scoring;
+    float unit_log2[2] = {scoring->unit_log2, scoring->unit_log2}, shift[FRAGMENTS][2], shrink[2], added[2];
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
+        make_scores(work, corner_at(work, step, first_line_of(f), 0), step.flags & STEP_EDGE, my_holes, s + f * SCORES);
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
+        if (RARELY(
+                follow_maximum(&sums->rows[f], s + f * SCORES, unit_log2[0], !(GENERAL && scoring->textbook), shrink)))
+            UNROLLED_FOR (int i = 0; i < SLICE / 2; i++) sums->o[f * SLICE / 2 + i] *= shrink[line_of(i)];
+        choose_shifts(&sums->rows[f], s + f * SCORES, scoring, shift[f]);
+    }
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
+        exponentiate(s + f * SCORES, unit_log2, shift[f], added);
+        UNROLLED_FOR (int r = 0; r < 2; r++) sums->rows[f].sum[r] += added[r];
+        if (has_dropout(work)) drop_weights(&work->problem, corner_at(work, step, first_line_of(f), 0), s + f * SCORES);
+    }
+}
+
+// Sums the values' slice that starts at `column` over the item's keys. A warp that has no lines only loads.
+INLINE void sum_slice(const Work *work, int column, bool has_lines, Sums *sums) {
+    const Problem *p = &work->problem;
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) sums->rows[f] = Softmax{{-INFINITY, -INFINITY}};
+    clear(sums->o, FRAGMENTS * SLICE / 2);
+    int taken = 0;
+    Step step = next_step(work, &taken);
+    if (!step.flags) return;
+    Loads loads = start_loads(work, step);
+    do {
+        float s[FRAGMENTS * SCORES];
+        clear(s, FRAGMENTS * SCORES);
+        ROLLED_FOR (int done = 0; done < (STREAMS ? p->head_size : 1); done += BAND) {
+            uint32_t stage = await_stage(p, &loads, false);
+            if (STREAMS && done + BAND < p->head_size) load_band(work, &loads, step, done + BAND);
+            else load_slice(p, &loads, step, column);
+            if (has_lines) add_scores(s, FRAGMENTS, query_tile(stage), key_tile(stage), p->head_size - done);
+        }
+        uint32_t my_holes = read_holes(&step), stage = await_stage(p, &loads, true);
+        Step next = next_step(work, &taken);
+        if (next.flags) load_band(work, &loads, next, 0);
+        if (has_lines) {
+            make_weights(work, step, my_holes, s, sums);
+            add_weighted_rows(sums->o, FRAGMENTS, s, key_tile(stage), p->value_size - column);
+        }
+        step = next;
+    } while (step.flags);
+}

@@ -1,0 +1,65 @@
+// Copying rows that each lie somewhere else, and may have a narrower type. A warp takes a strip of the tile, four rows
+// at a time. A narrow chunk lands at the start of its place, and the thread that fetched it widens it there.
+#pragma once
+
+#include "kernels/portable/tiles.cuh"
+#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/widen.cuh"
+
+INLINE int strip_of(Tile tile) { return tile.height / WARPS; }
+INLINE int my_row_in(Tile tile) { return my_warp() * strip_of(tile) + my_lane(); }
+
+INLINE void copy_strip(Tile tile, int boxes, Address row, int bytes, int columns) {
+    int chunk = my_lane() % 8;
+    UNROLLED_FOR (int down = 0; down < strip_of(tile); down += 4) {
+        int within = down + my_lane() / 8;
+        Address from = __shfl_sync(ALL_LANES, row, within);
+        uint32_t to = chunk_address(tile, my_warp() * strip_of(tile) + within, chunk);
+        UNROLLED_FOR (int box = 0; box < boxes; box++)
+            copy_bytes(to + box * tile.height * ROW_BYTES, from + (8 * box + chunk) * bytes, bytes,
+                       from && (8 * box + chunk) * CHUNK_ELEMENTS < columns);
+    }
+}
+
+// Each lane gives the place of my_row_in(tile), and gets its scale for widen_rows().
+INLINE float gather_rows(Tile tile, int boxes, const View *view, const Scales *scales, int head, Place place,
+                         Range columns) {
+    bool real = place.batch >= 0;
+    Address row = real ? (Address)element(view, place.batch, head, place.row, columns.begin) : 0;
+    int count = columns.end - columns.begin;
+    if (view->type == TYPE) copy_strip(tile, boxes, row, 16, count);
+    else if (FLOAT32 && is_eight_bit(view->type)) copy_strip(tile, boxes, row, 4, count);
+    else copy_strip(tile, boxes, row, 8, count);
+    return real ? scale_at(scales, place.batch, head, place.row) : 0;
+}
+
+// Each value is multiplied in float32 and rounded once, as if the tensor had been widened beforehand.
+INLINE uint4 widen_chunk(int type, uint2 narrow, float scale) {
+    float x[8];
+    UNROLLED_FOR (int i = 0; i < CHUNK_ELEMENTS; i++)
+        x[i] = is_eight_bit(type)
+                   ? half_of_pair(EXA_FLOAT16, widen_pair(type, i < 4 ? narrow.x : narrow.y, i / 2 % 2), i % 2) * scale
+                   : half_of_pair(type, i < 2 ? narrow.x : narrow.y, i % 2);
+    uint32_t words[4];
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+        words[i] = FLOAT32 ? __float_as_uint(x[i]) : pack_pair(TYPE, x[2 * i], x[2 * i + 1]);
+    return make_uint4(words[0], words[1], words[2], words[3]);
+}
+
+// After this thread's copies have landed.
+INLINE void widen_rows(Tile tile, int boxes, int type, float row_scale) {
+    if (type == TYPE) return;
+    ROLLED_FOR (int down = 0; down < strip_of(tile); down += 4) {
+        int within = down + my_lane() / 8;
+        float scale = __shfl_sync(ALL_LANES, row_scale, within);
+        char *first = shared_memory + chunk_offset(tile, my_warp() * strip_of(tile) + within, my_lane() % 8);
+        ROLLED_FOR (int box = 0; box < boxes; box++) {
+            uint4 *chunk = (uint4 *)(first + box * tile.height * ROW_BYTES), whole = *chunk;
+            uint2 narrow = {whole.x, whole.y};
+            if (type == EXA_FLOAT8_E4M3) *chunk = widen_chunk(EXA_FLOAT8_E4M3, narrow, scale);
+            else if (type == EXA_INT8) *chunk = widen_chunk(EXA_INT8, narrow, scale);
+            else if (type == EXA_FLOAT8_E5M2 || !FLOAT32) *chunk = widen_chunk(EXA_FLOAT8_E5M2, narrow, scale);
+            else *chunk = widen_chunk(type == EXA_FLOAT16 ? EXA_FLOAT16 : EXA_BFLOAT16, narrow, scale);
+        }
+    }
+}

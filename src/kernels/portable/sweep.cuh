@@ -1,0 +1,61 @@
+// The backward pass in two sweeps, which mirror each other: a tile of keys sums dK and dV, and a tile of queries dQ.
+// Each slice of a gradient takes a walk of its own, so any head size fits the registers and any chip's shared memory.
+#pragma once
+
+#include "kernels/fragment/gradients.cuh"
+#include "kernels/portable/store.cuh"
+#include "kernels/portable/stream.cuh"
+#include "kernels/portable/walk.cuh"
+
+// Of the scores, or of dP if `second`.
+INLINE Bands factors_of(const Work *work, Step step, bool second) {
+    const Item *item = &own.item;
+    int key_head = KEYS_DOWN ? item->head : (uint32_t)item->head / work->group;
+    Rows queries = query_rows(&work->problem, &item->sequence, item->batch, step.head, second);
+    Rows keys = key_rows(&work->problem, &item->sequence, item->batch, key_head, second);
+    return Bands{from_row(KEYS_DOWN ? keys : queries, item->first), from_row(KEYS_DOWN ? queries : keys, step.first)};
+}
+
+// Leaves the weights in `s`, and dS in `dp`.
+INLINE void make_gradients(const Work *work, Step step, float *s, float *dp) {
+    int line = 16 * my_warp();
+    Corner at = corner_at(work, step, KEYS_DOWN ? 0 : line, KEYS_DOWN ? line : 0);
+    float my_lse[2], my_delta[2];
+    const float *lse = KEYS_DOWN ? work->slots.statistics + (int64_t)step.slot * 2 * TILE_QUERIES : my_lse;
+    const float *delta = KEYS_DOWN ? lse + TILE_QUERIES : my_delta;
+    if (!KEYS_DOWN) load_statistics(work, at, my_lse, my_delta);
+    Early early;
+    start_early(work, at, &early);
+    Bits visible = visible_bits(&work->problem, at, step.flags & STEP_EDGE);
+    start_gradients(work, at, &early, s, lse);
+    finish_gradients(work, at, &early, step.flags & STEP_EDGE, visible, s, dp, lse, delta);
+}
+
+// Sums the slice that starts at `column`: of dV if `of_values`, which needs no dP.
+INLINE void sum_slice(const Work *work, bool of_values, int column, float *sums) {
+    int taken = 0;
+    Step step = next_step(work, &taken);
+    uint32_t stage = 0;
+    clear(sums, SLICE / 2);
+    if (step.flags) load_bands(stage, factors_of(work, step, false));
+    while (step.flags) {
+        float s[SCORES], dp[SCORES];
+        clear(s, SCORES);
+        // One loop serves both products, which halves the code.
+        ROLLED_FOR (int second = 0; second <= !of_values; second++) {
+            Bands after = factors_of(work, step, !second);
+            if (second || of_values) after = bands_of_slice(after.positions, column);
+            stream_scores(dp, &stage, factors_of(work, step, second), after);
+            if (!second)
+                UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = dp[i];
+        }
+        make_gradients(work, step, s, dp);
+        UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] = of_values ? s[i] : dp[i];
+        Tile slice = await_bands(&stage);
+        step = next_step(work, &taken);
+        if (step.flags) load_bands(stage, factors_of(work, step, false));
+        add_weighted_rows(sums, 1, dp, slice,
+                          (of_values ? work->problem.value_size : work->problem.head_size) - column);
+    }
+    __syncthreads();
+}
