@@ -1,9 +1,9 @@
 // Decoding in tiles of 16 lines. Keys and values go straight from memory to registers: the warps of a block take turns
 // along an item's keys, each with a softmax of its own, and join them at the end. 8-bit caches are widened in
 // registers, and their scales applied to the scores and the weights.
+#include "kernels/fragment/runs.cuh"
 #include "kernels/fragment/scores.cuh"
 #include "kernels/fragment/softmax.cuh"
-#include "kernels/hopper/runs.cuh"
 #include "kernels/hopper/warp_operands.cuh"
 
 enum { WARPS = TILE_KEYS / WIDTH };

@@ -4,7 +4,7 @@
 // All of the leader's lanes wait and loop together. Only then does its state live in uniform registers, and not spill.
 #pragma once
 
-#include "kernels/fragment/item.cuh"
+#include "kernels/fragment/claims.cuh"
 #include "kernels/fragment/keep.cuh"
 #include "kernels/hopper/store.cuh"
 
@@ -121,44 +121,6 @@ INLINE void prefetch_bias(const Work *work, Slab rows, int key, int keys) {
             if (i < keys) prefetch_line(first + 2 * i);
     }
     __syncwarp();
-}
-
-// The last of `count` rising values that is at most x; the first one is. Each round looks at 32 of them.
-INLINE int warp_search(const int32_t *values, uint32_t count, int32_t x) {
-    uint32_t low = 0;
-    ROLLED_FOR (; count > 1;) {
-        uint32_t stride = (count + 31) / 32, mine = lane() * stride;
-        uint32_t skipped = (__popc(__ballot_sync(ALL_LANES, mine < count && values[low + mine] <= x)) - 1) * stride;
-        low += skipped, count = min(stride, count - skipped);
-    }
-    return low;
-}
-
-// The leader turns a claim into an item. Returns false past the last one.
-INLINE bool describe_item(const Work *work, uint32_t claim, Item *item) {
-    const Schedule *schedule = &work->schedule;
-    const Problem *p = &work->problem;
-    uint32_t heads = schedule->order.heads, planes = p->batch * heads, tiles = schedule->tiles;
-    uint32_t section = schedule->section, batch = 0;
-    if (schedule->sequences) {
-        if (claim >= uniform(schedule->tiles_before[p->batch]) * heads) return false;
-        int rank = warp_search(schedule->tiles_before, p->batch, claim / heads);
-        claim -= schedule->tiles_before[rank] * heads;
-        batch = schedule->sequences[rank];
-    } else if (claim >= planes * tiles) {
-        return false;
-    }
-    if (elected()) item->sequence = sequence_at(p, batch); // without lengths, all sequences have the first one's
-    __syncwarp();
-    if (schedule->sequences) {
-        planes = heads, tiles = (uint32_t)(tiled_rows(&schedule->order, &item->sequence) + HEIGHT - 1) / HEIGHT;
-        section = planes_in_section(&schedule->order, planes, streamed_rows(&schedule->order, &item->sequence));
-    }
-    TilePlace place = place_of_claim(&schedule->order, claim, planes, tiles, section);
-    if (elected())
-        item->batch = batch + place.plane / heads, item->head = place.plane % heads, item->first = place.tile * HEIGHT;
-    __syncwarp();
-    return true;
 }
 
 // Picks an item's steps out of its candidate blocks, which the leader's lanes judge 32 at a time. It holds one step
