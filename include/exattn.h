@@ -174,7 +174,7 @@ typedef struct exa_explanation {
     char kernel[64]; // for people to read; names may change
     int64_t tile_queries, tile_keys;
     size_t workspace_size;
-    int64_t splits; // about how many pieces a row's keys are cut into, to run side by side
+    int64_t splits; // about how many pieces a row's keys, or a key's queries, are cut into, to run side by side
 
     double operations;     // multiplications and additions of the matrix products, for the pairs that are visible
     double memory_bytes;   // to and from the device's memory
@@ -236,7 +236,8 @@ typedef struct exa_quantization {
 } exa_quantization;
 
 // The workspace that the forward pass needs or, given `gradients`, the backward pass. It depends on the context's
-// threads and on the alignment of the tensors, but reads none of them; a NULL `data` counts as well aligned.
+// threads and on the alignment of the tensors, but reads none of them; a NULL `data` counts as well aligned,
+// and a v that is all of k then as a tensor of its own.
 EXA_API exa_status exa_workspace_size(const exa_problem *problem, const exa_gradients *gradients,
                                       const exa_context *context, size_t *bytes);
 // Takes the same arguments, and likewise runs nothing.

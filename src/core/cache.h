@@ -29,9 +29,10 @@ SHARED bool is_same_view(const View *a, const View *b) {
     return a->data == b->data && a->type == b->type;
 }
 
-// Whether the values are the first columns of the keys, as in latent attention.
+// Whether the values are the first columns of the keys, as in latent attention. Tensors that are only shapes all lie
+// at NULL.
 SHARED bool values_lie_in_keys(const Problem *p) {
-    return is_same_view(&p->k, &p->v) && p->value_size <= p->head_size &&
+    return is_same_view(&p->k, &p->v) && (p->k.data ? p->value_size <= p->head_size : p->value_size < p->head_size) &&
            is_same_view(&p->k_scale.view, &p->v_scale.view) && p->k_scale.shift == p->v_scale.shift;
 }
 

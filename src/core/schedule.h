@@ -71,6 +71,16 @@ SHARED Range blocks_of(Range range, uint32_t size) {
     return range.begin < range.end ? blocks : none;
 }
 
+// A tile may be split into 2^bits parts, which take the blocks that it meets in turn. So parts are equally long under
+// any window, and one of keys waits only for the same part of earlier tiles. These two count a part's own blocks.
+SHARED Range blocks_of_part(Range blocks, int32_t part, int32_t bits) {
+    int32_t rounding = (1 << bits) - 1 - part;
+    Range own = {(blocks.begin + rounding) >> bits, (blocks.end + rounding) >> bits};
+    return own;
+}
+
+SHARED uint32_t block_of_part(uint32_t own, int32_t part, int32_t bits) { return (own << bits) + part; }
+
 SHARED bool covers(Range range, int32_t first, int32_t count) {
     return range.begin <= first && first + count <= range.end;
 }

@@ -98,8 +98,7 @@ static double least_bytes(const Account *account) {
 Account exa_open_account(const Problem *p, exa_explanation *explanation) {
     Account account = {.problem = p, .sequence = typical_sequence(p), .explanation = explanation};
     const Sequence *s = &account.sequence;
-    // Tensors that are only shapes all lie at NULL.
-    bool latent = values_lie_in_keys(p) && (p->k.data || p->value_size < p->head_size);
+    bool latent = values_lie_in_keys(p);
     account.key_bytes = row_bytes(&p->k, p->head_size) + (latent ? 0 : row_bytes(&p->v, p->value_size));
     account.query_bytes = row_bytes(&p->q, p->head_size) + row_bytes(&p->d_out, p->value_size);
     double planes = (double)p->batch * p->heads, pairs = count_pairs(s), scores = (double)s->queries * s->keys;

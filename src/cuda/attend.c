@@ -1,15 +1,17 @@
 #include "cuda/attend.h"
 
+#include "cuda/parts.h"
 #include "cuda/plan.h"
 #include "cuda/tensor_map.h"
 
 static exa_status encode_inputs(Arguments *a, const Variant *variant) {
     const Problem *p = &a->work.problem;
     if (variant->loader != TMA_LOADER && variant->loader != FP8_LOADER) return EXA_OK;
-    TRY(exa_encode_map(&a->q, &p->q, exa_query_shape(p, p->head_size), variant->tile_queries));
-    TRY(exa_encode_map(&a->k, &p->k, exa_key_shape(p, p->head_size), variant->tile_keys));
-    TRY(exa_encode_map(&a->v, &p->v, exa_key_shape(p, p->value_size), variant->tile_keys));
-    return p->backward ? exa_encode_map(&a->d_out, &p->d_out, exa_query_shape(p, p->value_size), variant->tile_queries)
+    int32_t queries = variant->tile_queries, keys = variant->tile_keys, narrow = narrow_columns(variant->head_size);
+    TRY(exa_encode_input(&a->q, &p->q, exa_query_shape(p, p->head_size), queries, narrow));
+    TRY(exa_encode_input(&a->k, &p->k, exa_key_shape(p, p->head_size), keys, narrow));
+    TRY(exa_encode_input(&a->v, &p->v, exa_key_shape(p, p->value_size), keys, narrow));
+    return p->backward ? exa_encode_input(&a->d_out, &p->d_out, exa_query_shape(p, p->value_size), queries, narrow)
                        : EXA_OK;
 }
 
@@ -17,10 +19,14 @@ static exa_status encode_output(TensorMap *map, const View *view, Shape shape) {
     return view->type == EXA_FLOAT32 ? EXA_OK : exa_encode_map(map, view, shape, STORE_ROWS);
 }
 
-static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Variant *variant, Arguments *a) {
-    const Problem *p = &plan->work.problem;
+// Only a sweep has a schedule.
+static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Variant *variant, const Schedule *schedule,
+                                  Arguments *a) {
+    const Problem *p = &a->work.problem;
     Pass pass = variant->pass;
     a->work = plan->work;
+    if (schedule) a->work.schedule = *schedule;
+    if (a->work.schedule.part_bits) exa_redirect_to_parts(&a->work);
     TRY(exa_load_variant(gpu, variant));
     if (variant->portable) return EXA_OK;
     TRY(encode_inputs(a, variant));
@@ -76,23 +82,29 @@ static exa_status launch_decoding(Queue queue, const Variant *variant, const Arg
     return exa_launch_support(queue, JOIN_PIECES, order->splits ? 2 * blocks : 0, &a->work);
 }
 
+static exa_status launch_sweep(Queue queue, const Plan *plan, const Sweep *sweep, const Arguments *a) {
+    TRY(launch_variant(queue, sweep->variant, sweep->blocks, a));
+    if (!sweep->schedule.part_bits) return EXA_OK;
+    Work work = plan->work;
+    work.schedule = sweep->schedule;
+    int64_t threads = exa_count_results(&work.problem, &work.schedule.order) / PART_COLUMNS;
+    return exa_launch_support(queue, JOIN_PARTS, exa_striding_blocks(queue.gpu, threads), &work);
+}
+
 exa_status exa_attend_on_gpu(Queue queue, const Problem *problem, void *workspace) {
     Plan plan;
     Arguments decoding, sweeps[2], bias;
     TRY(exa_plan_on_gpu(problem, queue.gpu, workspace, &plan));
     TRY(exa_load_support(queue.gpu));
-    if (plan.decoding_variant) TRY(prepare_variant(queue.gpu, &plan, plan.decoding_variant, &decoding));
-    for (int i = 0; i < plan.sweep_count; i++) {
-        TRY(prepare_variant(queue.gpu, &plan, plan.sweeps[i].variant, &sweeps[i]));
-        sweeps[i].work.schedule = plan.sweeps[i].schedule;
-    }
-    if (plan.bias_variant) TRY(prepare_variant(queue.gpu, &plan, plan.bias_variant, &bias));
+    if (plan.decoding_variant) TRY(prepare_variant(queue.gpu, &plan, plan.decoding_variant, NULL, &decoding));
+    for (int i = 0; i < plan.sweep_count; i++)
+        TRY(prepare_variant(queue.gpu, &plan, plan.sweeps[i].variant, &plan.sweeps[i].schedule, &sweeps[i]));
+    if (plan.bias_variant) TRY(prepare_variant(queue.gpu, &plan, plan.bias_variant, NULL, &bias));
 
     const Problem *p = &plan.work.problem;
     TRY(launch_preparations(queue, problem, &plan));
     if (plan.decoding_variant) TRY(launch_decoding(queue, plan.decoding_variant, &decoding));
-    for (int i = 0; i < plan.sweep_count; i++)
-        TRY(launch_variant(queue, plan.sweeps[i].variant, plan.sweeps[i].blocks, &sweeps[i]));
+    for (int i = 0; i < plan.sweep_count; i++) TRY(launch_sweep(queue, &plan, &plan.sweeps[i], &sweeps[i]));
     if (plan.bias_variant) TRY(launch_variant(queue, plan.bias_variant, min64(bias_tiles(p), INT32_MAX), &bias));
     if (present(&p->d_sinks)) TRY(exa_launch_support(queue, SINK_GRADIENT, p->heads, &plan.work));
     return launch_copies(queue, &plan.after);

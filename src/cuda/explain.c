@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/traffic.h"
+#include "cuda/parts.h"
 #include "cuda/plan.h"
 
 #define CYCLES 1.83e9 // in a second: the clock at which NVIDIA rates the tensor cores
@@ -93,6 +94,10 @@ static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, 
     if (variant->pass == BACKWARD_QUERIES_PASS)
         stream.loads_again = true, stream.tile_bytes = group * account->query_bytes;
     exa_count_stream(account, &stream);
+    if (!sweep->schedule.part_bits) return;
+    int64_t parts = (int64_t)1 << sweep->schedule.part_bits;
+    account->explanation->splits = max64(account->explanation->splits, parts);
+    exa_count_bytes(account, 2.0 * (double)(parts * exa_count_results(p, order)) * sizeof(float)); // both ways
 }
 
 static void count_decoding(Account *account, const Plan *plan, const Gpu *gpu) {

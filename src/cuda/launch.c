@@ -18,6 +18,7 @@ static const struct {
     [CLEAR_UNUSED] = {"exa_clear_unused", SUPPORT_THREADS},
     [FILL_SLOTS] = {"exa_fill_slots", SUPPORT_THREADS},
     [FILL_FLOAT32_SLOTS] = {"exa_fill_float32_slots", SUPPORT_THREADS},
+    [JOIN_PARTS] = {"exa_join_parts", SUPPORT_THREADS},
     [SINK_GRADIENT] = {"exa_sink_gradient", SCAN_THREADS},
     [APPEND_ROWS] = {"exa_append_rows", SUPPORT_THREADS},
     [QUANTIZE_ROWS] = {"exa_quantize_rows", SUPPORT_THREADS},

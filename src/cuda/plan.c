@@ -5,6 +5,7 @@
 #include "core/dense_mask.h"
 #include "cuda/choice.h"
 #include "cuda/decoding.h"
+#include "cuda/parts.h"
 #include "cuda/refusals.h"
 
 enum {
@@ -65,6 +66,8 @@ static void add_sweep(Plan *plan, const Variant *variant, const Gpu *gpu, Arena 
     schedule->tiles = (int32_t)ceil_div(order->tiles_keys ? p->keys : p->queries, order->tile_rows);
     int64_t items =
         (p->packed ? (int64_t)schedule->tiles + p->batch : (int64_t)schedule->tiles * p->batch) * order->heads;
+    if (!plan->decoding_variant) exa_plan_parts(&plan->work, variant, items, gpu, arena, schedule);
+    items <<= schedule->part_bits;
     sweep->blocks = (int32_t)(variant->portable ? items : min64(items, gpu->multiprocessors));
     if (plan->ragged) {
         schedule->sequences = take(arena, p->batch, sizeof(int32_t));

@@ -22,7 +22,7 @@ Shape exa_key_shape(const Problem *p, int32_t columns) {
     return (Shape){p->packed ? 1 : p->batch, p->kv_heads, p->keys, columns};
 }
 
-static View take_view(Arena *arena, int32_t type, Shape shape) {
+View exa_take_view(Arena *arena, int32_t type, Shape shape) {
     int64_t head = round_up(shape.columns, max32(COLUMN_MULTIPLE, 16 / type_bytes(type))), plane = head * shape.rows;
     View view = {take(arena, (int64_t)shape.batch * shape.heads, plane * type_bytes(type)), type, {0, 0, 0, 1}};
     if (arena->used >= ARENA_LIMIT) return view;
@@ -38,7 +38,7 @@ static void stage_input(View *view, int32_t type, Shape shape, Arena *arena, Cop
     if (!view->stride[BATCH]) shape.batch = min32(shape.batch, 1);
     if (!view->stride[HEAD]) shape.heads = min32(shape.heads, 1);
     if (!view->stride[ROW]) shape.rows = min32(shape.rows, 1);
-    View copy = take_view(arena, type, shape);
+    View copy = exa_take_view(arena, type, shape);
     before->copies[before->count++] = (Copy){*view,
                                              copy,
                                              shape.batch,
@@ -51,7 +51,7 @@ static void stage_input(View *view, int32_t type, Shape shape, Arena *arena, Cop
 
 static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
     if (exa_is_addressable(view, shape.columns)) return;
-    View copy = take_view(arena, view->type, shape);
+    View copy = exa_take_view(arena, view->type, shape);
     after->copies[after->count++] =
         (Copy){copy, *view, shape.batch, shape.heads, shape.rows, shape.columns, shape.columns};
     *view = copy;

@@ -20,6 +20,9 @@ typedef struct {
 Shape exa_query_shape(const Problem *p, int32_t columns);
 Shape exa_key_shape(const Problem *p, int32_t columns);
 
+// A dense tensor in the workspace.
+View exa_take_view(Arena *arena, int32_t type, Shape shape);
+
 // Points the problem at the stand-ins and rounds up its head sizes. Adds what must be copied before and after.
 void exa_stage_tensors(Problem *p, Arena *arena, Copies *before, Copies *after);
 

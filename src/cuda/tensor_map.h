@@ -8,5 +8,7 @@
 
 // The view is addressable. The map has 16-bit elements, so two columns of 8 bits make one.
 exa_status exa_encode_map(TensorMap *map, const View *view, Shape shape, int32_t box_rows);
+// `narrow` is the width of its narrow boxes, or 0.
+exa_status exa_encode_input(InputMap *input, const View *view, Shape shape, int32_t box_rows, int32_t narrow);
 
 #endif

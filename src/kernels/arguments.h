@@ -23,8 +23,17 @@ typedef struct {
 } TensorMap;
 
 typedef struct {
-    TensorMap q, k, v, d_out;  // loaded
-    TensorMap out, dq, dk, dv; // stored, unless float32
+    TensorMap map;
+    CUtensorMap narrow; // the same with narrower boxes, if the variant has use for it
+    bool in_sectors;    // every row starts at a multiple of 32 bytes
+} InputMap;
+
+// The columns of a variant's last box if it is narrow, or 0. Filling a wide one with zeros is slow.
+SHARED int32_t narrow_columns(int32_t size) { return size > BOX_COLUMNS ? size % BOX_COLUMNS : 0; }
+
+typedef struct {
+    InputMap q, k, v, d_out;
+    TensorMap out, dq, dk, dv; // unless float32
     Work work;
 } Arguments;
 

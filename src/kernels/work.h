@@ -11,6 +11,7 @@ enum {
     SUPPORT_THREADS = 256,
     SCAN_THREADS = 1024, // of the kernels that run as a single block
     JOIN_THREADS = 128,  // so that a block finds registers beside the decoding kernel
+    PART_COLUMNS = 4,    // that a thread joins of a split tile's results
     BIAS_TILE = 64,
     LARGEST_HEAD = 256, // of the Hopper kernels, but for latent attention
     LATENT_KEYS = 576,
@@ -25,6 +26,10 @@ typedef struct {
     // Where lengths differ: the sequences, longest first, and for each the number of tiles per head before it.
     int32_t *sequences, *tiles_before;
     int32_t tiles, section; // where they do not: tiles per plane, and planes per section
+    int32_t part_bits;      // a claim's lowest bits name the part
+    // If there are parts, their results in float32, with a head for each part of a head. These are dK and dV; or dQ; or
+    // the weighted values and each row's reference and sum.
+    View parts[2];
 } Schedule;
 
 // The backward pass's scratch, by slot: a block of `rows` queries of one head. One more slot, the last, holds no rows.

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { MOST_SLOTS = 256, MOST_ITEMS = 256, MOST_STEPS = 64, MOST_BLOCKS = 6, WORDS = 2 };
+enum { MOST_SLOTS = 256, MOST_ITEMS = 1024, MOST_STEPS = 64, MOST_BLOCKS = 6, WORDS = 2 };
 
 static TileOrder random_order(int32_t heads, int32_t unit) {
     return (TileOrder){.heads = heads,
@@ -64,7 +64,7 @@ typedef struct {
 
 static Problem p;
 static Scene scene;
-static int32_t tile_queries, tile_keys;
+static int32_t tile_queries, tile_keys, part_bits;
 static Slot slots[MOST_SLOTS];
 static Item items[MOST_ITEMS];
 static int32_t item_count;
@@ -136,14 +136,16 @@ static void fill_slots(void) {
 }
 
 // The sweep that keeps a tile of keys: from the last rows down, through all the heads of the group.
-static void add_item(const Sequence *s, int32_t batch, int32_t key_head, int32_t tile) {
+static void add_item(const Sequence *s, int32_t batch, int32_t key_head, int32_t tile, int32_t part) {
     EXPECT(item_count < MOST_ITEMS);
     Item *item = &items[item_count++];
     item->tile = tile, item->count = item->done = 0;
     int32_t first = tile * tile_keys, group = p.heads / p.kv_heads;
     Range blocks = blocks_of(rows_of_any(s, (Range){first, min32(first + tile_keys, s->keys)}), tile_queries);
+    blocks = blocks_of_part(blocks, part, part_bits);
     for (int32_t n = 0; n < (blocks.end - blocks.begin) * group; n++) {
-        int32_t block = blocks.end - 1 - n / group, head = key_head * group + n % group;
+        int32_t block = (int32_t)block_of_part(blocks.end - 1 - n / group, part, part_bits),
+                head = key_head * group + n % group;
         const Slot *slot = slot_of(s, batch, head, block);
         Range tiles = blocks_of(slot->reach.any, tile_keys),
               rows = rows_of_block(s, block * tile_queries, tile_queries);
@@ -165,7 +167,7 @@ static void list_items(void) {
                 section = planes_in_section(&order, p.kv_heads, s.queries);
         for (int32_t claim = 0; claim < p.kv_heads * tiles; claim++) {
             TilePlace place = place_of_claim(&order, claim, p.kv_heads, tiles, section);
-            add_item(&s, batch, place.plane, place.tile);
+            for (int32_t part = 0; part < 1 << part_bits; part++) add_item(&s, batch, place.plane, place.tile, part);
         }
     }
 }
@@ -230,6 +232,7 @@ static void test_sweeps(void) {
         EXPECT_OK(exa_check_problem(&(Call){.operands = operands}, &scene.problem, NULL, &p));
         if (one_in(4)) spoil_lengths();
         tile_queries = (int32_t)ONE_OF(64, 128, 192), tile_keys = (int32_t)ONE_OF(64, 128);
+        part_bits = (int32_t)ONE_OF(0, 0, 1, 3);
         fill_slots();
         list_items();
         sum_in_turns((int32_t)between(1, MOST_BLOCKS));

@@ -3,6 +3,7 @@
     compute-sanitizer --tool memcheck --error-exitcode 1 python sanitized.py
 
 Each tensor has an allocation of its own and no guard zone, so that the tool sees the first byte outside it.
+With EXATTN_GPU=sm_80 it runs the portable kernels.
 """
 
 import os
@@ -16,6 +17,7 @@ from cases import Case
 from checking import run
 from serving import NO_PAGES, Serving, latent
 from test_hostile_lengths import BAD_LENGTHS, BAD_OFFSETS, ROWS
+from test_lopsided import LOPSIDED
 from test_options import TOGETHER
 
 PADDED = Case(ROWS, causal=True, q_lengths=(ROWS, 200), kv_lengths=(ROWS, 200))
@@ -36,8 +38,9 @@ def on_gpu(values):
 
 
 def train():
-    for case in [*TOGETHER, Case(ROWS, size=72, strides="odd"), Case(ROWS, softcap=5.0), Case(ROWS, dropout=0.1)]:
+    for case in [*TOGETHER, *LOPSIDED, Case(ROWS, softcap=5.0), Case(ROWS, dropout=0.1)]:
         run(cases.build(case, torch.bfloat16, "cuda"))
+    run(cases.build(TOGETHER[0], torch.float32, "cuda"))
     for case, names, hostile in (
         (PADDED, ("q_lengths", "kv_lengths"), BAD_LENGTHS),
         (PACKED, ("cu_seqlens", "cu_seqlens_k"), BAD_OFFSETS),

@@ -60,6 +60,13 @@ def test_shapes_are_explained_like_arrays(device, backward, option):
     assert device in (None, "cpu") or found == expected  # on the CPU, PyTorch may have other threads
 
 
+@pytest.mark.parametrize("queries", [1, 2000])
+def test_equal_shapes_of_k_and_v_are_not_taken_for_latent_attention(queries):
+    shapes = (1, queries, 4, 512), (1, 2000, 4, 512), (1, 2000, 4, 512)
+    arrays = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+    assert exattn.explain(*shapes, device="h100") == exattn.explain(*arrays, device="h100")
+
+
 def test_a_named_gpu_is_planned_like_the_real_one(backend):
     if backend.name != "cuda" or not (name := torch.cuda.get_device_name().split()[1].lower()).endswith("00"):
         pytest.skip("it needs an H100 or an H200")

@@ -20,7 +20,8 @@ INLINE bool describe_item(const Work *work, uint32_t claim, Item *item) {
     const Problem *p = &work->problem;
     const int height = TILES_KEYS ? TILE_KEYS : TILE_QUERIES;
     uint32_t heads = schedule->order.heads, planes = p->batch * heads, tiles = schedule->tiles;
-    uint32_t section = schedule->section, batch = 0;
+    uint32_t section = schedule->section, batch = 0, bits = schedule->part_bits, part = claim & low_bits(bits);
+    claim >>= bits;
     if (schedule->sequences) {
         if (claim >= uniform(schedule->tiles_before[p->batch]) * heads) return false;
         int rank = warp_search(schedule->tiles_before, p->batch, claim / heads);
@@ -36,8 +37,10 @@ INLINE bool describe_item(const Work *work, uint32_t claim, Item *item) {
         section = planes_in_section(&schedule->order, planes, streamed_rows(&schedule->order, &item->sequence));
     }
     TilePlace place = place_of_claim(&schedule->order, claim, planes, tiles, section);
-    if (elected())
+    if (elected()) {
         item->batch = batch + place.plane / heads, item->head = place.plane % heads, item->first = place.tile * height;
+        item->room = (place.plane % heads << bits) + part;
+    }
     __syncwarp();
     return true;
 }

@@ -31,6 +31,13 @@ INLINE void store_lse(const Problem *p, int batch, int head, int token, float ls
     if (present(&p->lse)) ((float *)p->lse.data)[index_of(&p->lse, batch, head, token, 0)] = lse;
 }
 
+// Stands in for both where a tile is split: its parts are finished when they are joined.
+INLINE float keep_part(const Work *work, int batch, int room, int token, bool writes, float reference, float sum) {
+    const View *statistics = &work->schedule.parts[1];
+    if (writes) *(float2 *)((float *)statistics->data + index_of(statistics, batch, room, token, 0)) = {reference, sum};
+    return 1;
+}
+
 // Two neighbouring columns of a row in global memory, in float32 if `wide` and else in `type`. It has no branch.
 INLINE void store_pair(char *row, int column, bool wanted, bool wide, int type, float low, float high) {
     asm volatile("{.reg .pred p, q; setp.ne.b32 p, %0, 0; setp.ne.b32 q, %1, 0;"

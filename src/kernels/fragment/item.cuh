@@ -7,8 +7,9 @@ typedef struct {
     Sequence sequence;
     int32_t batch, head; // a key head, if the tile holds keys
     int32_t first;       // row or key
-    int32_t room;        // decoding: where this piece of a split tile goes, or -1
-    Range blocks;        // decoding: of keys in that piece
+    // The head that its results go to, which counts the parts. In decoding, the room of its piece, or -1.
+    int32_t room;
+    Range blocks; // decoding: of keys in that piece
 } Item;
 
 INLINE Range rows_of_item(const Work *work, const Item *item) {

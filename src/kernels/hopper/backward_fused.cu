@@ -28,6 +28,18 @@ static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 INLINE int dq_box(int warp) { return BOXES == 2 ? warp / 4 : 0; }
 INLINE Slab dq_slab(const Step *step, int warp) { return warp_slab(step->slab, 16 * warp % TILE_QUERIES); }
 
+// Of a last box that is not full, each warp's first pieces are all that needs summing.
+enum { WARP_DQ_BYTES = HALF_BYTES / 4, LAST_DQ_BYTES = WARP_DQ_BYTES * (PIECES - 4 * (BOXES - 1)) / 4 };
+
+INLINE void send_dq(float *sums, uint32_t buffer, int group, bool opens) {
+    bool whole = LAST_DQ_BYTES == WARP_DQ_BYTES || group == 0;
+    int bytes = whole ? HALF_BYTES : LAST_DQ_BYTES;
+    ROLLED_FOR (int done = 0; done < (whole ? 1 : HALF_BYTES); done += WARP_DQ_BYTES) {
+        if (opens) store_bytes(sums + done / sizeof(float), buffer + done, bytes);
+        else add_floats(sums + done / sizeof(float), buffer + done, bytes);
+    }
+}
+
 // One thread for each consumer warpgroup moves its half of dQ between shared and global memory.
 INLINE void write_dq(const Arguments *a, int group) {
     uint32_t buffer = shared_address(OWN->dq[4 * group]);
@@ -57,8 +69,7 @@ INLINE void write_dq(const Arguments *a, int group) {
             AWAIT_STORES_READ(0);
             continue;
         }
-        if (opens) store_bytes(sums, buffer, HALF_BYTES);
-        else add_floats(sums, buffer, HALF_BYTES);
+        send_dq(sums, buffer, group, opens);
         commit_stores();
         await_stores_written();
         store_release(turn, flags >> STEP_FLAG_BITS);
@@ -111,7 +122,8 @@ INLINE void hand_over_dq(const Consumer *c, const Problem *p, float *dq) {
     if (c->owed & STEP_CLOSES_DQ) close_dq(c, p, dq, mine);
     else
         UNROLLED_FOR (int i = 0; i < 8; i++)
-            mine[32 * i] = make_float4(dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]);
+            if (512 * i < LAST_DQ_BYTES || c->at.warp < 4)
+                mine[32 * i] = make_float4(dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]);
     fence_shared();
     __syncwarp();
     release(&OWN->dq_full[c->at.warp / 4]);

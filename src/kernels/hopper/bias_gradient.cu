@@ -23,11 +23,11 @@ INLINE void load_tiles(const Arguments *a, Corner tile) {
     const Sequence *s = tile.sequence;
     Slab rows = {tile.batch, tile.head, s->q_start + tile.row, min(s->queries - tile.row, BIAS_TILE)};
     Slab keys = {tile.batch, tile.head / a->work.group, s->k_start + tile.key, min(s->keys - tile.key, BIAS_TILE)};
-    barrier_expect(&OWN->full, 4 * QUERY_TILE_BYTES);
-    load_tile(OWN->q, BIAS_TILE, BOXES, &a->q, rows, &OWN->full),
-        load_tile(OWN->d_out, BIAS_TILE, BOXES, &a->d_out, rows, &OWN->full);
-    load_tile(OWN->k, BIAS_TILE, BOXES, &a->k, keys, &OWN->full),
-        load_tile(OWN->v, BIAS_TILE, BOXES, &a->v, keys, &OWN->full);
+    int bytes = load_tile(OWN->q, BIAS_TILE, BOXES, &a->q, rows, &OWN->full);
+    bytes += load_tile(OWN->d_out, BIAS_TILE, BOXES, &a->d_out, rows, &OWN->full);
+    bytes += load_tile(OWN->k, BIAS_TILE, BOXES, &a->k, keys, &OWN->full);
+    bytes += load_tile(OWN->v, BIAS_TILE, BOXES, &a->v, keys, &OWN->full);
+    barrier_expect(&OWN->full, bytes);
 }
 
 INLINE void add_tile(const Work *work, Corner at, Loads *loads, float *sums) {

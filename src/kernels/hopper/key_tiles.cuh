@@ -1,13 +1,11 @@
-// The loading side of backward kernels that keep a tile of keys and values and stream queries and dO past it: from the
-// last rows down, and at each block of rows through all the heads of the group, so that dK and dV never leave
-// registers.
+// The loading side of backward kernels that keep a tile of keys and values, and stream the queries and dO of all the
+// group's heads past it, so that dK and dV never leave registers.
 #pragma once
 
 #include "kernels/hopper/pipeline.cuh"
 
 // The fused schedule still needs one item's K for dQ while the next item's first step runs.
 enum { FUSED = K_STAGES == 2, STATISTICS_BYTES = 2 * TILE_QUERIES * sizeof(float) };
-static_assert(!FUSED || TILE_KEYS == EXA_MASK_TILE, "contributors are listed by tiles of the mask");
 
 typedef struct {
     Queues queues;
@@ -33,41 +31,6 @@ typedef struct {
     uint32_t items, steps;
 } Leader;
 
-typedef struct {
-    int32_t head, row, slot;
-} QueryBlock;
-
-INLINE QueryBlock query_block(const Work *work, const Item *item, int top, uint32_t candidate) {
-    uint32_t group = work->group, block = top - candidate / group, head = item->head * group + candidate % group;
-    int slot = head * work->slots.slots_per_head + block +
-               first_slot(&work->problem, item->batch, item->sequence.q_start, TILE_QUERIES);
-    QueryBlock queries = {(int)head, (int)block * TILE_QUERIES, slot};
-    return queries;
-}
-
-// Gives a step's flags, and above them the turn that it waits for.
-INLINE uint32_t judge_queries(const Work *work, const Item *item, QueryBlock block) {
-    const Problem *p = &work->problem;
-    Range rows = rows_of_block(&item->sequence, block.row, TILE_QUERIES);
-    Reach reach =
-        ROW_LISTS && work->slots.reaches ? work->slots.reaches[block.slot] : window_reach(&item->sequence, rows);
-    Range tiles = blocks_of(reach.any, TILE_KEYS);
-    int tile = (uint32_t)item->first / TILE_KEYS;
-    if (!covers(tiles, tile, 1)) return 0;
-    uint32_t flags = STEP_REAL | (covers(reach.all, item->first, TILE_KEYS) ? 0 : STEP_EDGE);
-    if (tile == tiles.begin) flags |= STEP_OPENS_DQ;
-    if (tile == tiles.end - 1) flags |= STEP_CLOSES_DQ;
-    const uint32_t *contributors = NULL;
-    if (ROW_LISTS && present(&p->tile_mask.tiles)) {
-        int kind = mask_class(&p->tile_mask, &item->sequence, item->batch, block.head, rows, item->first);
-        if (kind == EXA_TILE_EMPTY) return 0;
-        if (kind == TILE_MIXED) flags |= STEP_EDGE;
-        if (FUSED) contributors = work->slots.contributors + (int64_t)block.slot * work->slots.contributor_words;
-    }
-    if (FUSED && tile > tiles.begin) flags |= (previous_contributor(contributors, tile) + 1) << STEP_FLAG_BITS;
-    return flags;
-}
-
 INLINE void hand_over_staging(Leader *leader) {
     barrier_wait(&TILES->rows_free[leader->rows.stage], leader->rows.parity);
     release(&TILES->rows_full[leader->rows.stage]);
@@ -77,14 +40,14 @@ INLINE void hand_over_staging(Leader *leader) {
 INLINE void load_values(const Arguments *a, const Leader *leader, const Item *item) {
     barrier_wait(&TILES->v_free, ~leader->items & 1);
     if (!elected()) return;
-    barrier_expect(&TILES->v_full, VALUE_TILE_BYTES);
-    load_tile(TILES->v, TILE_KEYS, VALUE_BOXES, &a->v, tile_slab(item), &TILES->v_full);
+    barrier_expect(&TILES->v_full, load_tile(TILES->v, TILE_KEYS, VALUE_BOXES, &a->v, tile_slab(item), &TILES->v_full));
 }
 
 INLINE void load_step(const Arguments *a, Leader *leader, const Item *item, QueryBlock block, uint32_t verdict) {
     const Sequence *s = &item->sequence;
     Slab slab = {item->batch, block.head, s->q_start + block.row, min(s->queries - block.row, TILE_QUERIES)};
-    if (elected()) prefetch_tile(&a->q, slab), prefetch_tile(&a->d_out, slab);
+    // Rows that straddle sectors keep the copy engine so busy that it has no time to ask for them twice.
+    if (a->q.in_sectors && elected()) prefetch_tile(&a->q, slab), prefetch_tile(&a->d_out, slab);
     prefetch_bias(&a->work, slab, item->first, s->keys - item->first);
     if (verdict & STEP_FIRST) {
         if (leader->items) hand_over_staging(leader);
@@ -98,26 +61,26 @@ INLINE void load_step(const Arguments *a, Leader *leader, const Item *item, Quer
     if (elected()) publish_step(&TILES->queues, leader->steps, step);
     barrier_wait(&TILES->rows_free[stage], leader->rows.parity);
     if (elected()) {
-        barrier_expect(full, QUERY_TILE_BYTES + D_OUT_TILE_BYTES + STATISTICS_BYTES);
-        load_tile(TILES->rows[stage][0], TILE_QUERIES, BOXES, &a->q, slab, full);
-        load_tile(TILES->rows[stage][1], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
+        int bytes = load_tile(TILES->rows[stage][0], TILE_QUERIES, BOXES, &a->q, slab, full);
+        bytes += load_tile(TILES->rows[stage][1], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
         load_bytes(shared_address(TILES->statistics[stage]),
                    a->work.slots.statistics + (int64_t)block.slot * 2 * TILE_QUERIES, STATISTICS_BYTES, full);
+        barrier_expect(full, bytes + STATISTICS_BYTES);
     }
     advance(&leader->rows, Q_STAGES), leader->steps++;
 }
 
 INLINE void lead_item(const Arguments *a, Leader *leader, const Item *item) {
     const Work *work = &a->work;
-    Range keys = {item->first, min(item->first + TILE_KEYS, item->sequence.keys)};
-    Range blocks = blocks_of(rows_of_any(&item->sequence, keys), TILE_QUERIES);
+    Range blocks = query_blocks_of(work, item);
     Walk walk = start_walk(uniform(blocks.end - blocks.begin) * work->group);
     for (uint32_t verdict = 0; !(verdict & STEP_LAST);) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
-            give_verdicts(&walk, mine < walk.count
-                                     ? judge_queries(work, item, query_block(work, item, blocks.end - 1, mine))
-                                     : 0);
+            give_verdicts(&walk,
+                          mine < walk.count
+                              ? judge_queries(work, item, query_block(work, item, blocks.end - 1, mine), STEP_FLAG_BITS)
+                              : 0);
         }
         int candidate;
         verdict = take_step(&walk, &candidate);
@@ -146,10 +109,10 @@ INLINE void lead(const Arguments *a) {
             else item->batch = -1;
         }
         barrier_wait(&TILES->k_free[stage], ~(leader.items / K_STAGES) & 1);
-        if (elected()) {
-            barrier_expect(&TILES->k_full[stage], exists ? KEY_TILE_BYTES : 0);
-            if (exists) load_tile(TILES->k[stage], TILE_KEYS, BOXES, &a->k, tile_slab(item), &TILES->k_full[stage]);
-        }
+        Barrier *full = &TILES->k_full[stage];
+        if (elected())
+            barrier_expect(full,
+                           exists ? load_tile(TILES->k[stage], TILE_KEYS, BOXES, &a->k, tile_slab(item), full) : 0);
         if (!exists) break;
         lead_item(a, &leader, item);
     }
@@ -195,7 +158,7 @@ INLINE int pieces_of(bool keys) { return keys ? (int)PIECES : VALUE_PIECES; }
 INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, const float *sums, int boxes_before) {
     const Problem *p = &a->work.problem;
     float gain = of_keys ? p->scale : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
-    store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size,
-               warp_slab(tile_slab(item_at(at)), 16 * at->warp % TILE_KEYS), sums, pieces_of(of_keys), factor,
-               TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
+    Slab slab = result_slab(item_at(at), 16 * at->warp % TILE_KEYS);
+    store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size, slab, sums,
+               pieces_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
 }

@@ -4,6 +4,7 @@
 // All of the leader's lanes wait and loop together. Only then does its state live in uniform registers, and not spill.
 #pragma once
 
+#include "kernels/fragment/blocks.cuh"
 #include "kernels/fragment/claims.cuh"
 #include "kernels/fragment/keep.cuh"
 #include "kernels/hopper/store.cuh"
@@ -23,14 +24,11 @@ enum {
     CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - LOADER_WARPS / 4 * LOADER_REGISTERS) / GROUPS / 8 * 8,
 };
 
+// An item with nothing to see gets a stand-in for its only step, which lacks STEP_REAL.
 enum {
-    STEP_REAL = 1,  // not set in the stand-in that an item with nothing to see gets for its only step
-    STEP_EDGE = 2,  // some of its scores are hidden
-    STEP_FIRST = 4, // of its item
-    STEP_LAST = 8,
-    STEP_END = 16,      // there are no more items
-    STEP_OPENS_DQ = 32, // no key tile adds to these rows before this one
-    STEP_CLOSES_DQ = 64,
+    STEP_FIRST = 16, // of its item
+    STEP_LAST = 32,
+    STEP_END = 64,        // there are no more items
     STEP_NO_VALUES = 128, // FP8: its values count as zeros
     STEP_FLAG_BITS = 8,
 };
@@ -108,6 +106,13 @@ INLINE Slab tile_slab(const Item *item) {
     const Sequence *s = &item->sequence;
     Slab slab = {item->batch, item->head, (KEYS_DOWN ? s->k_start : s->q_start) + item->first,
                  min((KEYS_DOWN ? s->keys : s->queries) - item->first, HEIGHT)};
+    return slab;
+}
+
+// Where a warp's results go.
+INLINE Slab result_slab(const Item *item, int first_row) {
+    Slab slab = warp_slab(tile_slab(item), first_row);
+    slab.head = item->room;
     return slab;
 }
 

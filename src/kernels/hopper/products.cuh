@@ -11,7 +11,6 @@ enum {
     QUERY_TILE_BYTES = TILE_QUERIES * BOXES * ROW_BYTES,
     KEY_TILE_BYTES = TILE_KEYS * BOXES * ROW_BYTES,
     VALUE_TILE_BYTES = TILE_KEYS * VALUE_BOXES * ROW_BYTES,
-    D_OUT_TILE_BYTES = TILE_QUERIES * VALUE_BOXES * ROW_BYTES,
 };
 // Of the tile that gives a fragment its lines.
 enum { HEIGHT = KEYS_DOWN ? TILE_KEYS : TILE_QUERIES };
@@ -22,17 +21,28 @@ static __device__ __align__(128) char empty_box[COUNTDOWN * ROW_BYTES];
 
 INLINE bool has_box(const TensorMap *map, Slab slab, int box) { return slab.rows > 0 && box < map->boxes; }
 
-INLINE void load_tile(void *to, int tile_rows, int boxes, const TensorMap *map, Slab slab, Barrier *barrier) {
-    UNROLLED_FOR (int box = 0; box < boxes; box++) {
-        uint32_t room = shared_address(to) + box * tile_rows * ROW_BYTES;
-        if (has_box(map, slab, box)) load_box(room, &map->encoded, slab, box, barrier);
-        else load_bytes(room, empty_box, tile_rows * ROW_BYTES, barrier);
-    }
+// A narrow box lies in shared memory like a wide one, and leaves the rest of its rows as they were.
+INLINE bool is_narrow(int box) { return narrow_columns(D) && box == BOXES - 1; }
+INLINE const CUtensorMap *map_of_box(const InputMap *input, int box) {
+    return is_narrow(box) ? &input->narrow : &input->map.encoded;
 }
 
-INLINE void prefetch_tile(const TensorMap *map, Slab slab) {
+// Returns the bytes that the barrier must expect.
+INLINE int load_tile(void *to, int tile_rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
+    int row_bytes = 0;
+    UNROLLED_FOR (int box = 0; box < boxes; box++) {
+        uint32_t room = shared_address(to) + box * tile_rows * ROW_BYTES;
+        bool exists = has_box(&input->map, slab, box);
+        if (exists) load_box(room, map_of_box(input, box), slab, box, barrier);
+        else load_bytes(room, empty_box, tile_rows * ROW_BYTES, barrier);
+        row_bytes += exists && is_narrow(box) ? 2 * narrow_columns(D) : ROW_BYTES;
+    }
+    return tile_rows * row_bytes;
+}
+
+INLINE void prefetch_tile(const InputMap *input, Slab slab) {
     UNROLLED_FOR (int box = 0; box < BOXES; box++)
-        if (has_box(map, slab, box)) prefetch_box(&map->encoded, slab, box);
+        if (has_box(&input->map, slab, box)) prefetch_box(map_of_box(input, box), slab, box);
 }
 
 INLINE void store_tile_box(const TensorMap *map, Slab slab, int box, uint32_t from) {

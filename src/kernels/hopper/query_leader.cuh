@@ -12,23 +12,20 @@ typedef struct {
 
 INLINE Item *next_item(const Leader *leader) { return &TILES->queues.items[leader->items % QUEUE]; }
 
-INLINE uint32_t judge_keys(const Work *work, const Item *item, Range seen_by_all, int key) {
-    const TileMask *mask = &work->problem.tile_mask;
-    uint32_t flags = STEP_REAL | (covers(seen_by_all, key, TILE_KEYS) ? 0 : STEP_EDGE);
-    if (!ROW_LISTS || !present(&mask->tiles)) return flags;
-    if (PACKS_HEADS && work->group > 1 && mask->tiles.stride[HEAD]) return flags | STEP_EDGE;
-    int kind = mask_class(mask, &item->sequence, item->batch, item->head, rows_of_item(work, item), key);
-    return kind == EXA_TILE_EMPTY ? 0 : kind == EXA_TILE_FULL ? flags : flags | STEP_EDGE;
+INLINE uint32_t judge_keys(const Work *work, const Item *item, Range seen_by_all, int block) {
+    Range rows = rows_of_item(work, item);
+    return judge_block(work, item, item->head, rows, seen_by_all, first_key_of(work, item, block));
 }
 
 INLINE void load_queries(const Arguments *a, Leader *leader, const Item *item) {
     barrier_wait(&TILES->q_free[leader->q.stage], leader->q.parity);
     if (elected()) {
         Barrier *full = &TILES->q_full[leader->q.stage];
-        barrier_expect(full, QUERY_TILE_BYTES + BACKWARD * D_OUT_TILE_BYTES);
+        int bytes = 0;
         UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
-            load_tile(TILES->q[leader->q.stage][i], TILE_QUERIES, i ? (int)VALUE_BOXES : BOXES, i ? &a->d_out : &a->q,
-                      tile_slab(item), full);
+            bytes += load_tile(TILES->q[leader->q.stage][i], TILE_QUERIES, i ? (int)VALUE_BOXES : BOXES,
+                               i ? &a->d_out : &a->q, tile_slab(item), full);
+        barrier_expect(full, bytes);
     }
     advance(&leader->q, Q_STAGES);
 }
@@ -58,9 +55,10 @@ INLINE void load_keys(const Arguments *a, Leader *leader, const Item *item, int 
         publish_step(&TILES->queues, leader->steps, step);
         if (!GATHERS) {
             Barrier *full = &TILES->k_full[leader->k.stage];
-            barrier_expect(full, KEY_STAGE_BYTES);
-            load_tile(TILES->k[leader->k.stage], TILE_KEYS, BOXES, &a->k, step.slab, full);
-            if (FP8) load_tile(TILES->k[leader->k.stage] + KEY_TILE_BYTES, TILE_KEYS, BOXES, &a->v, step.slab, full);
+            char *room = TILES->k[leader->k.stage];
+            int bytes = load_tile(room, TILE_KEYS, BOXES, &a->k, step.slab, full);
+            if (FP8) bytes += load_tile(room + KEY_TILE_BYTES, TILE_KEYS, BOXES, &a->v, step.slab, full);
+            barrier_expect(full, bytes);
         }
     }
     advance(&leader->k, K_STAGES), leader->steps++;
@@ -87,14 +85,13 @@ INLINE void lead_item(const Arguments *a, Leader *leader, uint32_t *claim) {
     Range rows = rows_of_item(work, item);
     Reach reach = ROW_LISTS ? reach_of_rows(&work->problem, &item->sequence, item->batch, rows)
                             : window_reach(&item->sequence, rows);
-    Range blocks = blocks_of(reach.any, TILE_KEYS);
-    if (PACKS_HEADS) blocks = intersect(blocks, item->blocks);
-    int key_head = PACKS_HEADS ? item->head : (uint32_t)item->head / work->group, top = (blocks.end - 1) * TILE_KEYS;
+    Range blocks = key_blocks_of(work, item, reach.any);
+    int key_head = PACKS_HEADS ? item->head : (uint32_t)item->head / work->group, top = blocks.end - 1;
     Walk walk = start_walk(uniform(blocks.end - blocks.begin));
     for (uint32_t flags = 0; !(flags & STEP_LAST);) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
-            give_verdicts(&walk, mine < walk.count ? judge_keys(work, item, reach.all, top - mine * TILE_KEYS) : 0);
+            give_verdicts(&walk, mine < walk.count ? judge_keys(work, item, reach.all, top - mine) : 0);
         }
         int candidate;
         flags = take_step(&walk, &candidate);
@@ -102,7 +99,7 @@ INLINE void lead_item(const Arguments *a, Leader *leader, uint32_t *claim) {
         if (!PACKS_HEADS && flags & STEP_LAST && work->schedule.counter && lane() == 0)
             *claim = atomicAdd(work->schedule.counter, 1);
         if (BACKWARD && flags & STEP_FIRST) load_queries(a, leader, item);
-        int key = flags & STEP_REAL ? top - candidate * TILE_KEYS : item->sequence.keys;
+        int key = flags & STEP_REAL ? first_key_of(work, item, top - candidate) : item->sequence.keys;
         load_keys(a, leader, item, key_head, reach.any, key, flags);
         if (!BACKWARD && !GATHERS && flags & STEP_FIRST) load_queries(a, leader, item);
     }
@@ -127,8 +124,8 @@ INLINE void follow_with_values(const Arguments *a) {
         const Step *step = await_step(&TILES->queues, n);
         if (step->flags & STEP_END) return;
         barrier_wait(&TILES->v_free[ring.stage], ring.parity);
-        barrier_expect(&TILES->v_full[ring.stage], VALUE_TILE_BYTES);
-        load_tile(TILES->v[ring.stage], TILE_KEYS, VALUE_BOXES, &a->v, step->slab, &TILES->v_full[ring.stage]);
+        Barrier *full = &TILES->v_full[ring.stage];
+        barrier_expect(full, load_tile(TILES->v[ring.stage], TILE_KEYS, VALUE_BOXES, &a->v, step->slab, full));
     }
 }
 

@@ -177,6 +177,6 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
     sum_gradients(&work, dk, dv);
     int key = item->first + my_warp() % KEY_WARPS * KEY_DOWN * 16, column = my_warp() / KEY_WARPS * KEY_ACROSS * 16;
     UNROLLED_FOR (int second = 0; second < 2; second++)
-        store_fragments(key_gradient(p, &item->sequence, item->batch, item->head, key, column, second),
+        store_fragments(key_gradient(p, &item->sequence, item->batch, item->room, key, column, second),
                         second ? dv : dk, KEY_DOWN, 16 * KEY_ACROSS, second ? p->dropout_gain : p->scale);
 }

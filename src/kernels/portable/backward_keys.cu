@@ -10,7 +10,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
             float sums[SLICE / 2];
             sum_slice(&work, of_values, column, sums);
             int key = item->first + 16 * my_warp();
-            store_fragments(key_gradient(p, &item->sequence, item->batch, item->head, key, column, of_values), sums, 1,
+            store_fragments(key_gradient(p, &item->sequence, item->batch, item->room, key, column, of_values), sums, 1,
                             SLICE, of_values ? p->dropout_gain : p->scale);
         }
 }

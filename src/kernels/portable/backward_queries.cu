@@ -9,7 +9,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
         float sums[SLICE / 2];
         sum_slice(&work, false, column, sums);
         int row = item->first + 16 * my_warp();
-        store_fragments(query_gradient(p, &item->sequence, item->batch, item->head, row, column), sums, 1, SLICE,
+        store_fragments(query_gradient(p, &item->sequence, item->batch, item->room, row, column), sums, 1, SLICE,
                         p->scale);
     }
 }

@@ -9,9 +9,15 @@ INLINE void store_output(const Work *work, int column, const Sums *sums) {
         int r = i % 2, row = item->first + first_line_of(i / 2) + first_line() + 8 * r;
         int token = item->sequence.q_start + row;
         bool exists = row < item->sequence.queries;
-        float lse, factor = finish_row(work, item->head, rows->reference[r], sum_of_row(rows, r), &lse);
-        if (exists && first_position() == 0) store_lse(p, item->batch, item->head, token, lse);
-        store_line(element(&p->out, item->batch, item->head, token, column), p->out.type == EXA_FLOAT32,
+        bool writes = exists && first_position() == 0;
+        float lse, factor, sum = sum_of_row(rows, r);
+        if (work->schedule.part_bits) {
+            factor = keep_part(work, item->batch, item->room, token, writes, rows->reference[r], sum);
+        } else {
+            factor = finish_row(work, item->head, rows->reference[r], sum, &lse);
+            if (writes) store_lse(p, item->batch, item->head, token, lse);
+        }
+        store_line(element(&p->out, item->batch, item->room, token, column), p->out.type == EXA_FLOAT32,
                    exists ? p->value_size - column : 0, sums->o + i / 2 * SLICE / 2, SLICE, r, factor);
     }
 }

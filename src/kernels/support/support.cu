@@ -3,6 +3,7 @@
 #include "kernels/support/copy.cuh"
 #include "kernels/support/mask.cuh"
 #include "kernels/support/merge.cuh"
+#include "kernels/support/parts.cuh"
 #include "kernels/support/pieces.cuh"
 #include "kernels/support/quantize.cuh"
 #include "kernels/support/schedule.cuh"
