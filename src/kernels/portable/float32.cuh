@@ -4,27 +4,28 @@
 
 #include "kernels/portable/factors.cuh"
 
-INLINE uint32_t high_part(uint32_t x) { return (x + 0x1000U) & 0xffffe000U; }
-INLINE uint32_t low_part(uint32_t x) {
-    return __float_as_uint(__uint_as_float(x) - __uint_as_float(high_part(x))) & 0xffffe000U;
+// Rounding the high part halves the low one, but costs an instruction.
+INLINE uint32_t part_of_float(uint32_t x, bool low, bool rounds) {
+    uint32_t high = (rounds ? x + 0x1000U : x) & 0xffffe000U;
+    return low ? __float_as_uint(__uint_as_float(x) - __uint_as_float(high)) & 0xffffe000U : high;
 }
 
-INLINE void add_parts(float *d, const uint32_t *a, bool low_a, const uint32_t *b, bool low_b) {
+INLINE void add_parts(float *d, const uint32_t *a, bool low_a, const uint32_t *b, bool low_b, bool rounds_b) {
     uint32_t left[4], right[2];
-    UNROLLED_FOR (int i = 0; i < 4; i++) left[i] = low_a ? low_part(a[i]) : high_part(a[i]);
-    UNROLLED_FOR (int i = 0; i < 2; i++) right[i] = low_b ? low_part(b[i]) : high_part(b[i]);
+    UNROLLED_FOR (int i = 0; i < 4; i++) left[i] = part_of_float(a[i], low_a, true);
+    UNROLLED_FOR (int i = 0; i < 2; i++) right[i] = part_of_float(b[i], low_b, rounds_b);
     mma_warp_tf32(d, left, right[0], right[1]);
 }
 
 // Adds 16 terms to 16 x 8 sums. The tensor cores round towards zero, so they take the small parts first, and longer
 // sums are kept outside them. A score must have the same bits with keys down, or its weight would not match its LSE.
-INLINE void add_16_terms(float *d, const uint32_t (*a)[4], const uint32_t *b0, const uint32_t *b1) {
+INLINE void add_16_terms(float *d, const uint32_t (*a)[4], const uint32_t *b0, const uint32_t *b1, bool rounds_b) {
     float terms[4] = {0, 0, 0, 0};
     UNROLLED_FOR (int k = 0; k < 2; k++) {
-        add_parts(terms, a[k], !KEYS_DOWN, k ? b1 : b0, KEYS_DOWN);
-        add_parts(terms, a[k], KEYS_DOWN, k ? b1 : b0, !KEYS_DOWN);
+        add_parts(terms, a[k], !KEYS_DOWN, k ? b1 : b0, KEYS_DOWN, rounds_b);
+        add_parts(terms, a[k], KEYS_DOWN, k ? b1 : b0, !KEYS_DOWN, rounds_b);
     }
-    UNROLLED_FOR (int k = 0; k < 2; k++) add_parts(terms, a[k], false, k ? b1 : b0, false);
+    UNROLLED_FOR (int k = 0; k < 2; k++) add_parts(terms, a[k], false, k ? b1 : b0, false, rounds_b);
     UNROLLED_FOR (int i = 0; i < 4; i++) d[i] += terms[i];
 }
 
@@ -34,7 +35,7 @@ INLINE void add_float32_scores(float *s, Factor lines, Factor positions) {
         load_factor(a[0], lines, 0, k), load_factor(a[1], lines, 0, k + 1);
         UNROLLED_FOR (int j = 0; j < WIDTH / 16; j++) {
             load_factor(b[0], positions, j, k), load_factor(b[1], positions, j, k + 1);
-            add_16_terms(s + 8 * j, a, b[0], b[1]), add_16_terms(s + 8 * j + 4, a, b[0] + 2, b[1] + 2);
+            add_16_terms(s + 8 * j, a, b[0], b[1], true), add_16_terms(s + 8 * j + 4, a, b[0] + 2, b[1] + 2, true);
         }
     }
 }
@@ -50,7 +51,7 @@ INLINE void add_weighted_float32_rows(float *sums, const float *weights, Tile bo
             UNROLLED_FOR (int i = 0; i < 4; i++)
                 b[i] = *(const uint32_t *)(shared_memory + chunk_offset(box, row + i % 2, 2 * j + column / 4) +
                                            8 * (k + i / 2) * ROW_BYTES + column % 4 * 4);
-            add_16_terms(sums + 4 * j, a, b, b + 2);
+            add_16_terms(sums + 4 * j, a, b, b + 2, !BACKWARD); // nothing magnifies a gradient's last bits
         }
     }
 }
