@@ -19,6 +19,8 @@ RACES = {
     "backward": (cells.plain, [races.backward]),
     "masks": (cells.masks, [races.forward, races.backward]),
     "dense-mask": (cells.dense_mask, [races.forward, races.backward]),
+    "shapes": (cells.shapes, [races.forward, races.backward]),
+    "lopsided": (cells.lopsided, [races.forward, races.backward]),
     "decode": (decoding.cells, [races.forward]),
     "fp8": (eight_bits.cells, [races.forward]),
 }

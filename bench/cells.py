@@ -23,6 +23,8 @@ class Cell(NamedTuple):
     bytes_read: int = 0  # if given, the cell is rated by these and not by its operations
 
 
+# batch, queries, keys, heads, key heads, head size, value size, causal
+Shape = tuple[int, int, int, int, int, int, int, bool]
 # batch, tokens, heads, key heads, head size, causal
 SHAPES = {
     "cpu": [
@@ -73,6 +75,39 @@ def plain_and_sharp(machine: Machine) -> Iterator[Cell]:
         q[..., 0], k[:, 0, :, 0] = 4, 40
         contenders = given(peers.fastest(machine.device), causal=True)
         yield Cell(f"d128 causal n4096 sharp {name}", 2 * q.numel() * 4096, [q, k, v], contenders)
+
+
+def of_shape(machine: Machine, name: str, shape: Shape, others: dict[str, Attention], dtype: Any = None) -> Cell:
+    batch, queries, keys, heads, kv_heads, size, value_size, causal = shape
+    if machine.device == "cpu":
+        batch, queries, keys, dtype = min(batch, 4), min(queries, 1024), min(keys, 1024), None
+    rows = ((queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, value_size))
+    operations = 2 * batch * heads * queries * keys * (size + value_size) / (1 + causal)
+    inputs = [machine.normal(batch, *row, dtype=dtype) for row in rows]
+    return Cell(name, operations, inputs, given(others, causal=causal))
+
+
+def shapes(machine: Machine) -> Iterator[Cell]:
+    """What other models than language models bring, and sizes that are no power of two."""
+    fastest, efficient = peers.fastest(machine.device), peers.pytorch(machine.device, "efficient")
+    yield of_shape(machine, "vision n197 d64", (256, 197, 197, 12, 12, 64, 64, False), fastest, torch.float16)
+    yield of_shape(machine, "diffusion n4429 d72", (2, 4429, 4429, 16, 16, 72, 72, False), fastest)
+    yield of_shape(machine, "cross 4096x77 d64", (16, 4096, 77, 10, 10, 64, 64, False), fastest, torch.float16)
+    unequal = peers.pytorch(machine.device, "cudnn") | peers.fa3(machine.device)
+    yield of_shape(machine, "latent d192/128", (2, 4096, 4096, 16, 16, 192, 128, True), unequal)
+    yield of_shape(machine, "wide d512", (4, 4096, 4096, 4, 4, 512, 512, False), efficient)
+    yield of_shape(machine, "float32 d128", (1, 4096, 4096, 16, 16, 128, 128, False), efficient, torch.float32)
+
+
+def lopsided(machine: Machine) -> Iterator[Cell]:
+    """One sequence whose tiles are too few for a GPU."""
+    for name, shape in {
+        "one head n4096": (1, 4096, 4096, 1, 1, 128, 128, False),
+        "one head n16384 causal": (1, 16384, 16384, 1, 1, 128, 128, True),
+        "h8/1 n2048 causal": (1, 2048, 2048, 8, 1, 128, 128, True),
+        "cross 16384x77 h10": (1, 16384, 77, 10, 10, 64, 64, False),
+    }.items():
+        yield of_shape(machine, name, shape, peers.fastest(machine.device))
 
 
 def dense_form(machine: Machine, visible: Callable[..., Tensor]) -> Tensor:

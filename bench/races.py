@@ -44,7 +44,7 @@ def score(machine: Machine, group: str, cell: Cell, way: Pass, rounds: int) -> f
     ours, ratio, verdict = results.pop("exattn", None), None, ""
     if ours and results:
         error = min(abs(max(map(distance, ours, theirs)) - cell.apart) for theirs in results.values())
-        if error < (cell.tolerance or (0.05 if cell.apart else 1e-4 if machine.dtype == torch.float32 else 0.02)):
+        if error < (cell.tolerance or (0.05 if cell.apart else 1e-4 if ours[0].dtype == torch.float32 else 0.02)):
             ratio = min(seconds[name] for name in results) / seconds["exattn"]
         verdict = f"{ratio:.2f}x" if ratio else f"WRONG by {error:.2g}"
     print(f"{way.__name__:8} {cell.name:34}", *figures, verdict, sep="  ", flush=True)
