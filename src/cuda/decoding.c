@@ -16,7 +16,7 @@ static bool may_be_mixed(const Problem *p) {
 }
 
 static int32_t choose_most_queries(const Problem *p, const Gpu *gpu) {
-    // Only the decoding kernel splits keys, so it also takes a chunk whose tiles would leave most of the GPU idle.
+    // The decoding kernel splits keys by their real lengths, so it also takes a chunk too small to fill the GPU.
     int64_t tiles =
         p->heads * (p->packed ? p->batch + p->queries / FORWARD_TILE : p->batch * ceil_div(p->queries, FORWARD_TILE));
     bool starved = 2 * tiles <= gpu->multiprocessors && p->max_keys / 4 >= p->queries && !p->batch_invariant;
