@@ -185,7 +185,7 @@ def test_mistakes_are_raised_while_tracing(backend, devices):
 
 
 def test_what_only_the_device_can_refuse(backend, devices):
-    q, cause = jnp.ones((1, 4, 2, 8)), "kv_lengths" if backend.device == "cpu" else "float32"
+    q, cause = jnp.ones((1, 4, 2, 584)), "kv_lengths" if backend.device == "cpu" else "head size 584"
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=cause):
         exattn.attention(q, q, q, kv_lengths=jnp.array([5])).block_until_ready()
 
