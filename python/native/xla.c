@@ -6,6 +6,9 @@
 #include <string.h>
 #include <xla/ffi/api/c_api.h>
 
+// By the last field that is used, since the header may be newer than the XLA that calls.
+#define LACKS(size, type, field) ((size) < XLA_FFI_STRUCT_SIZE(type, field))
+
 static XLA_FFI_Error *fail(const XLA_FFI_CallFrame *frame, XLA_FFI_Error_Code code, const char *message) {
     XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, .message = message, .errc = code};
     return frame->api->XLA_FFI_Error_Create(&error);
@@ -48,10 +51,17 @@ static bool describe_buffer(const XLA_FFI_Buffer *buffer, int32_t device, exa_te
     return true;
 }
 
+// The operands, then the results. NULL for anything but a buffer.
+static const XLA_FFI_Buffer *buffer_at(const XLA_FFI_CallFrame *frame, int64_t index) {
+    int64_t result = index - frame->args.size;
+    if (result < 0) return frame->args.types[index] == XLA_FFI_ArgType_BUFFER ? frame->args.args[index] : NULL;
+    return frame->rets.types[result] == XLA_FFI_RetType_BUFFER ? frame->rets.rets[result] : NULL;
+}
+
 static bool read_frame(const XLA_FFI_CallFrame *frame, int32_t device, Call *call) {
     if (frame->attrs.size != 1 || frame->attrs.types[0] != XLA_FFI_AttrType_STRING) return false;
     const XLA_FFI_ByteSpan *text = frame->attrs.attrs[0];
-    const int64_t operands = frame->args.size, buffers = operands + frame->rets.size;
+    const int64_t buffers = frame->args.size + frame->rets.size;
     start_call(call);
     int64_t index = 0;
     for (const char *word = text->ptr, *end; word < text->ptr + text->len; word = end + 1, index++) {
@@ -59,8 +69,8 @@ static bool read_frame(const XLA_FFI_CallFrame *frame, int32_t device, Call *cal
         if (!end) return false;
         if (index < buffers) {
             exa_tensor *tensor = tensor_field(call, word, (size_t)(end - word));
-            void *buffer = index < operands ? frame->args.args[index] : frame->rets.rets[index - operands];
-            if (!tensor || !describe_buffer(buffer, device, tensor)) return false;
+            const XLA_FFI_Buffer *buffer = buffer_at(frame, index);
+            if (!tensor || !buffer || !describe_buffer(buffer, device, tensor)) return false;
             continue;
         }
         const char *equals = memchr(word, '=', (size_t)(end - word));
@@ -112,29 +122,44 @@ static XLA_FFI_Error *attend(const XLA_FFI_CallFrame *frame, int32_t device, voi
     return device == EXA_CPU ? run_on_cpu(frame, &call, &context) : run_on_gpu(frame, &call, &context);
 }
 
-// XLA first calls a handler to ask about it. It refuses a version above its own, though nothing newer is used here.
-static bool answered_query(const XLA_FFI_CallFrame *frame) {
-    if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata) return false;
-    XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
-    int minor = frame->api ? frame->api->api_version.minor_version : XLA_FFI_API_MINOR;
-    metadata->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR,
-                                                  minor < XLA_FFI_API_MINOR ? minor : XLA_FFI_API_MINOR};
-    metadata->traits = 0; // a command buffer would outlive the workspace
-    return true;
-}
+static XLA_FFI_Error *attend_on_cpu(const XLA_FFI_CallFrame *frame) { return attend(frame, EXA_CPU, NULL); }
 
-static XLA_FFI_Error *handle_cpu(XLA_FFI_CallFrame *frame) {
-    return answered_query(frame) ? NULL : attend(frame, EXA_CPU, NULL);
-}
-
-static XLA_FFI_Error *handle_gpu(XLA_FFI_CallFrame *frame) {
-    if (answered_query(frame)) return NULL;
+static XLA_FFI_Error *attend_on_gpu(const XLA_FFI_CallFrame *frame) {
     XLA_FFI_Stream_Get_Args stream = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, .ctx = frame->ctx};
     XLA_FFI_DeviceOrdinal_Get_Args device = {XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, .ctx = frame->ctx};
     XLA_FFI_Error *error = frame->api->XLA_FFI_Stream_Get(&stream);
     if (!error) error = frame->api->XLA_FFI_DeviceOrdinal_Get(&device);
     return error ? error : attend(frame, EXA_CUDA(device.device_ordinal), stream.stream);
 }
+
+static XLA_FFI_Error *refuse_short_struct(const XLA_FFI_CallFrame *frame) {
+    return fail(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, "this XLA is too old for exattn: install a newer jaxlib");
+}
+
+// XLA first calls a handler to ask about it. It refuses a version above its own, though nothing newer is used here.
+static XLA_FFI_Error *answer_query(const XLA_FFI_CallFrame *frame) {
+    if (LACKS(frame->extension_start->struct_size, XLA_FFI_Metadata_Extension, metadata))
+        return refuse_short_struct(frame);
+    XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
+    if (LACKS(metadata->struct_size, XLA_FFI_Metadata, traits)) return refuse_short_struct(frame);
+    int minor = frame->api ? frame->api->api_version.minor_version : XLA_FFI_API_MINOR;
+    metadata->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR,
+                                                  minor < XLA_FFI_API_MINOR ? minor : XLA_FFI_API_MINOR};
+    metadata->traits = 0; // a command buffer would outlive the workspace
+    return NULL;
+}
+
+static XLA_FFI_Error *handle(const XLA_FFI_CallFrame *frame, XLA_FFI_Error *execute(const XLA_FFI_CallFrame *)) {
+    if (LACKS(frame->struct_size, XLA_FFI_CallFrame, attrs)) return refuse_short_struct(frame);
+    if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata)
+        return answer_query(frame);
+    if (frame->stage != XLA_FFI_ExecutionStage_EXECUTE)
+        return fail(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, "exattn's handlers serve only the stage `execute`");
+    return execute(frame);
+}
+
+static XLA_FFI_Error *handle_cpu(XLA_FFI_CallFrame *frame) { return handle(frame, attend_on_cpu); }
+static XLA_FFI_Error *handle_gpu(XLA_FFI_CallFrame *frame) { return handle(frame, attend_on_gpu); }
 
 static PyObject *capsule_of(XLA_FFI_Handler *handler) {
     union {
