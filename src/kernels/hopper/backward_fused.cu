@@ -35,8 +35,8 @@ INLINE void send_dq(float *sums, uint32_t buffer, int group, bool opens) {
     bool whole = LAST_DQ_BYTES == WARP_DQ_BYTES || group == 0;
     int bytes = whole ? HALF_BYTES : LAST_DQ_BYTES;
     ROLLED_FOR (int done = 0; done < (whole ? 1 : HALF_BYTES); done += WARP_DQ_BYTES) {
-        if (opens) store_bytes(sums + done / sizeof(float), buffer + done, bytes);
-        else add_floats(sums + done / sizeof(float), buffer + done, bytes);
+        if (opens) store_bytes(&sums[done / sizeof(float)], buffer + done, bytes);
+        else add_floats(&sums[done / sizeof(float)], buffer + done, bytes);
     }
 }
 

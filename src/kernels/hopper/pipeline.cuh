@@ -139,7 +139,7 @@ typedef struct {
 } Walk;
 
 INLINE Walk start_walk(int count) {
-    Walk walk = {count, 0, 0, 0, 0, STEP_FIRST | STEP_EDGE};
+    Walk walk = {count, 0, 0, 0, 0, STEP_FIRST | (int)STEP_EDGE};
     return walk;
 }
 
