@@ -75,12 +75,34 @@ def _dispatch(problem: Problem) -> tuple[Tensor, Tensor]:
     given = problem.get("out")
     arguments = as_arguments(problem | {"float32_results": given is not None and given.dtype == torch.float32})
     out, lse = ops.attention.default(*arguments)
-    if given is not None and given.dtype != out.dtype:
-        raise TypeError(f"out has type {given.dtype}, but must be {out.dtype} or torch.float32")
-    return out if given is None else _fill(given, out, "out"), lse
+    return out if given is None else _fill(given, out, "out", out.dtype), lse
 
 
-def _fill(given: Tensor, result: Array, name: str) -> Tensor:
+def _dispatch_backward(problem: Problem) -> tuple[Array, ...]:
+    buffers = {name: problem[gradient] for name, gradient in _operators.GRADIENT_OF.items() if gradient in problem}
+    for name in buffers:
+        if name not in problem:
+            raise ValueError(f"d_{name} is given without {name}; give both, or leave it out")
+    # A gradient that has not its input's type must still be rounded only once.
+    in_float32 = any(buffer.dtype != problem[name].dtype for name, buffer in buffers.items())
+    found = autograd.dispatch_backward(problem | {"float32_results": in_float32}, list(buffers))
+    gradients, q_type = [], problem["q"].dtype
+    for (name, gradient), result in zip(_operators.GRADIENT_OF.items(), found, strict=True):
+        if name in buffers:
+            narrow_types = (torch.float16, torch.bfloat16) if name in ("bias", "sinks") else (q_type,)
+            gradients.append(_fill(buffers[name], result, gradient, *narrow_types))
+        else:
+            gradients.append(None if result is None else result.to(q_type))
+    return tuple(gradients)
+
+
+def _fill(given: Tensor, result: Array, name: str, *types: torch.dtype) -> Tensor:
+    """Operators make their own results, so C never sees the caller's tensor, and copy_ would convert anything."""
+    if given.dtype != torch.float32 and given.dtype not in types:
+        accepted = " or ".join(dict.fromkeys(map(str, (*types, torch.float32))))
+        raise TypeError(f"{name} has type {given.dtype}, but must be {accepted}")
+    if given.device != result.device:
+        raise ValueError(f"{name} is on device {given.device}, but must be on {result.device}, like q")
     if given.shape != result.shape:
         raise ValueError(f"{name} has shape {tuple(given.shape)}, but must have {tuple(result.shape)}")
     return given.copy_(result)
@@ -126,14 +148,8 @@ class PyTorch(Framework):
     def backward(self, problem: Problem) -> tuple[Array, ...]:
         if not _needs_dispatcher(problem):
             return _operators.backward(self, problem)
-        wanted = [name for name, gradient in _operators.GRADIENT_OF.items() if gradient in problem]
-        in_float32 = any(problem[f"d{name}"].dtype == torch.float32 for name in "qkv" if name in wanted)
         with torch.no_grad():
-            found = autograd.dispatch_backward(problem | {"float32_results": in_float32}, wanted)
-            return tuple(
-                _fill(problem[name], x, name) if name in problem else x if x is None else x.to(problem["q"].dtype)
-                for name, x in zip(_operators.GRADIENT_OF.values(), found, strict=True)
-            )
+            return _dispatch_backward(problem)
 
     def append(self, arrays: Problem, layout: int, interleaved: bool, compute_scales: bool) -> None:
         if _needs_dispatcher(arrays):

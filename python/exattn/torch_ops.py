@@ -33,7 +33,8 @@ def _attention_backward(runs: bool, *arguments: Any) -> tuple[Tensor, ...]:
     framework, problem = named_framework("torch"), as_problem(arguments, BACKWARD)
     wanted = [name for name in ("bias", "sinks") if problem.pop(f"needs_d_{name}", False) and name in problem]
     if problem.pop("float32_results", False):
-        problem |= {f"d{name}": framework.empty(problem[name], problem[name].shape, torch.float32) for name in "qkv"}
+        for name in (*"qkv", *wanted):
+            problem[_operators.GRADIENT_OF[name]] = framework.empty(problem[name], problem[name].shape, torch.float32)
     (_operators.backward if runs else _operators.add_gradients)(framework, problem, wanted)
     return tuple(problem[n] if n in problem else problem["q"].new_empty(0) for n in _operators.GRADIENT_OF.values())
 

@@ -6,6 +6,7 @@ A transformed call runs the same kernels as an eager one, so the results are com
 import io
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import exattn
 import exattn.torch_ops
@@ -107,6 +109,18 @@ def test_a_compiled_backward_pass_without_autograd(backend):
     out, lse = exattn.attention(*inputs, return_lse=True)
     compiled = torch.compile(exattn.backward, backend="aot_eager", fullgraph=True)
     found, expected = (f(out, *inputs, out, lse, dk=inputs[1].float()) for f in (compiled, exattn.backward))
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", ["bias", "sinks"])
+def test_a_compiled_backward_pass_keeps_float32_gradients_of_16_bit_options(backend, name):
+    inputs = [t.detach() for t in qkv(backend)]
+    (option,) = normal(backend, torch.bfloat16, (37, 37) if name == "bias" else (4,))
+    out, lse = exattn.attention(*inputs, return_lse=True, **{name: option})
+    found, expected = torch.zeros(2, *option.shape, device=backend.device)
+    compiled = torch.compile(exattn.backward, backend="aot_eager", fullgraph=True)
+    for function, gradient in ((compiled, found), (exattn.backward, expected)):
+        function(out, *inputs, out, lse, **{name: option, f"d_{name}": gradient})
     torch.testing.assert_close(found, expected)
 
 
@@ -317,3 +331,21 @@ def test_a_transformed_call_refuses_out_of_another_type():
     q = torch.ones(2, 1, 4, 2, 8)
     with pytest.raises(TypeError, match=r"^out has type"):
         torch.vmap(lambda q, out: exattn.attention(q, q, q, out=out))(q, q.int())
+
+
+@pytest.mark.parametrize(
+    ("exception", "message", "options"),
+    [
+        (TypeError, "^dq has type", {"dq": torch.zeros(1, 4, 2, 8, dtype=torch.int32)}),
+        (TypeError, "^dk has type", {"dk": torch.zeros(1, 4, 2, 8, dtype=torch.float16)}),
+        (TypeError, "^d_sinks has type", {"sinks": torch.zeros(2), "d_sinks": torch.zeros(2, dtype=torch.float64)}),
+        (ValueError, "^dv ", {"dv": torch.zeros(1, 4, 2, 8, device="meta")}),
+        (ValueError, "^d_bias is given without bias", {"d_bias": torch.zeros(4, 4)}),
+    ],
+)
+def test_a_traced_backward_pass_refuses_what_an_eager_one_does(exception, message, options):
+    q = torch.ones(1, 4, 2, 8)
+    out, lse = exattn.attention(q, q, q, return_lse=True)
+    for mode in (nullcontext(), FlopCounterMode(display=False)):
+        with mode, pytest.raises(exception, match=message):
+            exattn.backward(out, q, q, q, out, lse, **options)

@@ -40,7 +40,7 @@ OPTIONS: dict[str, tuple[str, Any]] = {
     "k_scale": ("Tensor?", None),
     "v_scale": ("Tensor?", None),
     "batch_invariant": ("bool", False),
-    "float32_results": ("bool", False),  # not a field: out, or dq, dk and dv, are made in float32
+    "float32_results": ("bool", False),  # not a field: out, or the gradients, are made in float32
 }
 _INPUTS = {"q": "Tensor", "k": "Tensor", "v": "Tensor"}
 _SAVED = {"d_out": "Tensor", "d_lse": "Tensor?", "out": "Tensor", "lse": "Tensor"}
