@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from exattn import _native
@@ -63,7 +64,7 @@ def outline_arguments(arguments: dict[str, Any], dtype: TypeName, kv_dtype: Type
     types["out"] = types["bias"] = "bfloat16" if dtype.itemsize == 1 else dtype
     outlined = dict(arguments)
     for name in types.keys() & arguments.keys():
-        is_number = name in _SCALES and isinstance(arguments[name], int | float)
+        is_number = name in _SCALES and isinstance(arguments[name], Real)
         outlined[name] = _outline((1,) if is_number else arguments[name], name, types[name])
     if is_shape(arguments.get("key_range")):
         outlined["key_range"] = tuple(_outline(end, "key_range", "int32") for end in arguments["key_range"])

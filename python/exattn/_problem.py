@@ -1,6 +1,7 @@
 """The one place where Python's keywords become the C interface's fields. The C library checks their values."""
 
 import sys
+from numbers import Real
 from typing import Any, Never
 
 from exattn import _native
@@ -31,11 +32,12 @@ def scale_fields(framework: Arrays, like: Array, **scales: float | Array | None)
     fields: Problem = {}
     arrays: dict[float, Array] = {}
     for name, scale in scales.items():
-        if isinstance(scale, int | float):
-            if scale not in arrays:
-                arrays[scale] = framework.empty(like, (1,), framework.float32)
-                arrays[scale][...] = scale  # a fill on the device, which neither copies nor waits
-            fields[name] = arrays[scale]
+        if isinstance(scale, Real):
+            number = float(scale)
+            if number not in arrays:
+                arrays[number] = framework.empty(like, (1,), framework.float32)
+                arrays[number][...] = number  # a fill on the device, which neither copies nor waits
+            fields[name] = arrays[number]
         elif scale is not None:
             fields[name] = scale
     return fields

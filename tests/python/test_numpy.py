@@ -71,6 +71,19 @@ def test_numpy_scalars_are_numbers():
     assert np.array_equal(plain, exattn.attention(q, q, q, window=(np.int32(2), np.int64(0)), **numbers))
 
 
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_a_numpy_scalar_is_the_scale_of_8_bits(kind):
+    x = torch.randn(1, 9, 1, 8).numpy()
+    q, slots, scale = kind(x), kind(np.arange(9)[None]), abs(x).max() / 127
+    results = []
+    for number in (scale, float(scale)):
+        cache = kind(np.zeros(x.shape, np.int8))
+        exattn.append(q, None, cache, None, slots, k_scale=number)
+        results.append(exattn.attention(q, cache, cache, k_scale=number, v_scale=number))
+        exattn.explain(x.shape, x.shape, x.shape, kv_dtype="int8", k_scale=number)
+    assert np.array_equal(*results)
+
+
 def test_a_masked_array_is_refused():
     q = np.ma.ones((1, 2, 1, 4), np.float32)
     with pytest.raises(TypeError, match=r"^q is a masked array"):
