@@ -36,7 +36,9 @@ def dot_product_attention(
         raise ValueError(f"local_window_size is {local_window_size}; it must not be negative")
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in map(jnp.asarray, (query, key, value)))
     if isinstance(scale, jax.Array):  # its value may not be known yet
-        q, scale = (q * scale).astype(q.dtype), 1.0
+        if scale.size != 1:
+            raise ValueError(f"scale has shape {scale.shape}; it must be one number")
+        q, scale = (q * scale.reshape(())).astype(q.dtype), 1.0
     out, lse = attention(
         q,
         k,

@@ -167,8 +167,11 @@ def test_dot_product_attention(backend, devices, name):
 
 @pytest.mark.only_on("cpu")
 def test_mistakes_are_raised_while_tracing(backend, devices):
+    from exattn.jax import dot_product_attention
+
     q = jnp.ones((1, 4, 2, 8))
     for error, cause, call in (
+        (ValueError, "^scale", lambda q: dot_product_attention(q, q, q, scale=q[0, 0, 0])),
         (ValueError, "^k ", lambda q: exattn.attention(q, q[..., :4], q)),
         (TypeError, "^scale", lambda q: exattn.attention(q, q, q, scale=q[0, 0, 0, 0])),
         (ValueError, "^out", lambda q: exattn.attention(q, q, q, out=q)),
