@@ -17,7 +17,7 @@ def fold(framework: Framework, problem: Problem, mapped: Collection[str], size: 
     if any(name in problem for name in _OBSTACLES) or any(name not in _WHOLE | _BROADCAST for name in mapped):
         return None
     shapes = {name: problem[name].shape[name in mapped :] for name in problem if name in _WHOLE | _BROADCAST}
-    if len(shapes["q"]) != 4:
+    if len(shapes["q"]) != 4 or size == 0:
         return None
     batch, folded = shapes["q"][0], dict(problem)
     for name, given in shapes.items():

@@ -149,7 +149,7 @@ def backward(
         d_lse: The gradient of the LSE, if the loss uses it.
         dq, dk, dv: Written in place if given, in q's type or float32.
         d_bias, d_sinks: Computed only if given, and written in place. Each has the shape of its input.
-        options: Those of the forward call. Dropout needs that call's seed.
+        options: Those of the forward call, but for return_lse. Dropout needs that call's seed.
     """
     framework = framework_of(q, "q")
     problem = normalise(framework, q, k, v, **options)

@@ -34,6 +34,8 @@ def scaled_dot_product_attention(
         if is_causal:
             raise ValueError("is_causal is True, but attn_mask is a CausalBias; give one of them")
         is_causal, offset = True, 0 if attn_mask.variant.name == "UPPER_LEFT" else None
+    elif not hasattr(attn_mask, "is_nested"):
+        raise TypeError(f"attn_mask must be a PyTorch tensor, not {type(attn_mask).__name__}")
     elif attn_mask.is_floating_point():
         bias = attn_mask
     else:

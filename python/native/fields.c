@@ -96,6 +96,7 @@ void raise_in_keywords(PyObject *exception, const char *message) {
     PyObject *text = PyUnicode_DecodeUTF8(message, (Py_ssize_t)strlen(message), "replace");
     text = replaced(text, "block_mask", "mask");
     text = replaced(text, "device_name", "device");
+    text = replaced(text, "float8_e4m3", "float8_e4m3fn"); // to ml_dtypes and JAX, the first is another type
     for (const Field *field = FIELDS; field < FIELDS + sizeof FIELDS / sizeof *FIELDS; field++)
         if (strcmp(field->name, field->keyword) != 0) text = replaced(text, field->name, field->keyword);
     if (text) PyErr_SetObject(exception, text);

@@ -20,7 +20,7 @@ void start_call(Call *call);
 exa_tensor *tensor_field(Call *call, const char *name, size_t length);
 bool set_scalar_field(Call *call, const char *name, size_t length, uint64_t bits);
 
-// Raises the library's message, with Python's keywords in place of the C fields that are named otherwise.
+// Raises the library's message, with Python's names in place of the C fields and types that are named otherwise.
 void raise_in_keywords(PyObject *exception, const char *message);
 
 #endif

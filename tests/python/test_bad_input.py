@@ -93,6 +93,7 @@ ARRAY = np.ones((1, 4, 2, 8), np.float32)
     ("exception", "message", "changes"),
     [
         (TypeError, "q has type float64", {"q": ARRAY.astype(float)}),
+        (TypeError, "k has type float32, but must be float16, float8_e4m3fn, ", {"q": ARRAY.astype(np.float16)}),
         (TypeError, "k has type >f4", {"k": ARRAY.astype(">f4")}),
         (TypeError, "k has type datetime64", {"k": np.zeros(ARRAY.shape, "M8[s]")}),
         (TypeError, "k must be a NumPy array", {"k": torch.from_numpy(ARRAY)}),

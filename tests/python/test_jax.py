@@ -113,6 +113,11 @@ def test_grad_of_vmap_and_checkpoint(backend, devices):
     torch.testing.assert_close(to_torch(found), to_torch(joined))
 
 
+def test_vmap_over_an_empty_axis(backend, devices):
+    q = jnp.ones((0, 1, 4, 2, 8), jnp.bfloat16)
+    assert jax.vmap(exattn.attention)(q, q, q).shape == q.shape
+
+
 def test_shard_map_over_the_batch_with_shared_sinks(backend, devices):
     def layer(q, k, v, sinks):
         return exattn.attention(q, k, v, causal=True, sinks=sinks)

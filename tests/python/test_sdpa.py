@@ -125,3 +125,5 @@ def test_an_array_of_another_framework_is_refused():
     q = torch.ones(1, 1, 2, 4)
     with pytest.raises(TypeError, match=r"^key must be a PyTorch tensor"):
         exattn.scaled_dot_product_attention(q, q.numpy(), q)
+    with pytest.raises(TypeError, match=r"^attn_mask must be a PyTorch tensor"):
+        exattn.scaled_dot_product_attention(q, q, q, q.numpy())

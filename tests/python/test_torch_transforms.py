@@ -264,6 +264,12 @@ def test_dropout_obeys_the_randomness_of_vmap(backend):
         assert torch.equal(*mapped(torch.stack([q, q]))) == same
 
 
+def test_vmap_refuses_an_empty_axis():
+    q = torch.ones(0, 1, 4, 2, 8)
+    with pytest.raises(NotImplementedError, match="size 0"):
+        torch.vmap(exattn.attention)(q, q, q)
+
+
 def test_jacrev_agrees_with_autograd():
     q = torch.randn(1, 3, 1, 4)
     function = partial(exattn.attention, k=q + 1, v=q * 2)

@@ -17,6 +17,8 @@ def _at(argument: Any, axis: Any, index: int) -> Any:
 
 
 def map_in_turn(operator: Callable[..., Any], info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+    if info.batch_size == 0:
+        raise NotImplementedError("the mapped axis has size 0, but under torch.vmap exattn needs at least 1")
     calls = [operator(*_at(list(arguments), axes, index)) for index in range(info.batch_size)]
     kind = type(calls[0])
     return kind(map(torch.stack, zip(*calls, strict=True))), kind([0] * len(calls[0]))
