@@ -15,10 +15,12 @@ typedef struct {
     char *copies[7];
 } Mirror;
 
-static bool may_read(const Backend *backend) {
-    if (!backend->read) return true;
-    const char *setting = getenv("EXATTN_CHECK");
-    return setting && strcmp(setting, "1") == 0;
+// Reading a GPU's memory means waiting, so it happens only on request.
+static exa_status decide_to_read(const Backend *backend, bool *reads) {
+    const char *setting = backend->read ? getenv("EXATTN_CHECK") : "1";
+    *reads = setting && strcmp(setting, "1") == 0;
+    if (*reads || !setting || !*setting || strcmp(setting, "0") == 0) return EXA_OK;
+    return exa_fail(EXA_INVALID_VALUE, "EXATTN_CHECK is \"%.32s\", but must be 0 or 1", setting);
 }
 
 // Points `view` at memory that the host can read.
@@ -136,8 +138,9 @@ static exa_status check_tiles(Mirror *mirror, const char *name, const TileMask *
 
 exa_status exa_check_problem_values(const Backend *backend, const exa_context *context, const Problem *p) {
     bool lists = p->packed || present(&p->q_lengths) || present(&p->kv_lengths) || present(&p->sequence_offsets);
-    bool tiles = present(&p->tile_mask.tiles);
-    if (!(lists || tiles) || !may_read(backend)) return EXA_OK;
+    bool tiles = present(&p->tile_mask.tiles), reads = false;
+    if (lists || tiles) TRY(decide_to_read(backend, &reads));
+    if (!reads) return EXA_OK;
     Mirror mirror = {.backend = backend, .context = context, .device = p->device};
     exa_status status = lists ? check_sequences(&mirror, p) : EXA_OK;
     if (status == EXA_OK && tiles)
@@ -147,7 +150,9 @@ exa_status exa_check_problem_values(const Backend *backend, const exa_context *c
 }
 
 exa_status exa_check_mask_job_values(const Backend *backend, const exa_context *context, const MaskJob *job) {
-    if (!job->writes_bits || !may_read(backend)) return EXA_OK;
+    bool reads = false;
+    if (job->writes_bits) TRY(decide_to_read(backend, &reads));
+    if (!reads) return EXA_OK;
     Mirror mirror = {.backend = backend, .context = context, .device = job->device};
     exa_status status =
         check_tiles(&mirror, "blocks.tiles", &job->tile_mask, job->batch, job->heads, job->queries, job->keys);
@@ -182,7 +187,9 @@ static exa_status check_tokens(Mirror *mirror, const Append *job) {
 }
 
 exa_status exa_check_append_values(const Backend *backend, const exa_context *context, const Append *job) {
-    if (job->tokens == 0 || !may_read(backend)) return EXA_OK;
+    bool reads = false;
+    if (job->tokens) TRY(decide_to_read(backend, &reads));
+    if (!reads) return EXA_OK;
     Mirror mirror = {.backend = backend, .context = context, .device = job->device};
     exa_status status = check_tokens(&mirror, job);
     release(&mirror);

@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 static Scene valid;
@@ -273,6 +274,19 @@ static void test_struct_sizes(void) {
     EXPECT(older.size == offsetof(exa_explanation, workspace_size) && older.tile_keys > 0 && older.workspace_size == 7);
 }
 
+// Refused before the driver is opened, so the tensors need only claim to lie on a GPU.
+static void test_misspelt_request_for_checks(void) {
+    describe("EXATTN_CHECK");
+    exa_cache_update update = {.size = sizeof update,
+                               .k = TENSOR(EXA_FLOAT32, DENSE, 1, 2, 8),
+                               .k_cache = TENSOR(EXA_FLOAT32, DENSE, 1, 4, 2, 8),
+                               .slots = LIST(0)};
+    update.k.device = update.k_cache.device = update.slots.device = EXA_CUDA(0);
+    setenv("EXATTN_CHECK", "true", 1);
+    EXPECT_FAILURE(exa_append(&update, NULL), EXA_INVALID_VALUE, "EXATTN_CHECK is \"true\"");
+    unsetenv("EXATTN_CHECK");
+}
+
 static void *fail_elsewhere(void *unused) {
     EXPECT(strcmp(exa_last_error(), "") == 0);
     EXPECT_FAILURE(exa_merge(NULL, NULL), EXA_INVALID_VALUE, "parts");
@@ -295,6 +309,7 @@ int main(void) {
     test_pages_and_scales();
     test_memory();
     test_struct_sizes();
+    test_misspelt_request_for_checks();
     test_each_thread_has_its_message();
     EXPECT(strcmp(exa_version(), EXA_VERSION) == 0);
     return 0;
