@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { MAX_THREADS = 1 << 16 };
+enum { MOST_THREADS_ASKED = 1 << 16 }; // the CPU back end uses at most its MAX_THREADS of them
 
 // The arguments of an attention call in this version's structs, and what the checks make of them.
 typedef struct {
@@ -27,9 +27,9 @@ static exa_status read_context(const exa_context *from, bool runs, exa_context *
     TRY(exa_read_struct("context", from ? from : &defaults, context, sizeof *context));
     if (runs && context->device_name)
         return exa_fail(EXA_INVALID_VALUE, "device_name is set, but only exa_explain and exa_workspace_size take it");
-    if (context->threads >= 0 && context->threads <= MAX_THREADS) return EXA_OK;
+    if (context->threads >= 0 && context->threads <= MOST_THREADS_ASKED) return EXA_OK;
     return exa_fail(EXA_INVALID_VALUE, "threads is %" PRId64 ", but must be from 1 to %d, or 0 for every core",
-                    context->threads, MAX_THREADS);
+                    context->threads, MOST_THREADS_ASKED);
 }
 
 static exa_status check_and_plan(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context,

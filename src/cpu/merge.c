@@ -51,7 +51,7 @@ static void merge_row(const Merge *merge, Row *row) {
         }
         store_piece(row, &merge->whole.out, column, count, sum);
     }
-    if (present(&merge->whole.lse)) *row_float(row, &merge->whole.lse) = lse;
+    *row_float(row, &merge->whole.lse) = lse;
 }
 
 static void merge_row_backward(const Merge *merge, Row *row) {
