@@ -86,7 +86,8 @@ def _dispatch_backward(problem: Problem) -> tuple[Array, ...]:
     # A gradient that has not its input's type must still be rounded only once.
     in_float32 = any(buffer.dtype != problem[name].dtype for name, buffer in buffers.items())
     found = autograd.dispatch_backward(problem | {"float32_results": in_float32}, list(buffers))
-    gradients, q_type = [], problem["q"].dtype
+    q_type = problem["q"].dtype
+    gradients: list[Array] = []
     for (name, gradient), result in zip(_operators.GRADIENT_OF.items(), found, strict=True):
         if name in buffers:
             narrow_types = (torch.float16, torch.bfloat16) if name in ("bias", "sinks") else (q_type,)
