@@ -7,7 +7,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
     if (!take_item(&work, blockIdx.x)) return;
     ROLLED_FOR (int column = 0; column < p->head_size; column += SLICE) {
         float sums[SLICE / 2];
-        sum_slice(&work, false, column, sums);
+        sum_slice(&work, false, column, sums, NULL);
         int row = item->first + 16 * my_warp();
         store_fragments(query_gradient(p, &item->sequence, item->batch, item->room, row, column), sums, 1, SLICE,
                         p->scale);

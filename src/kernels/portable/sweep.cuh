@@ -31,19 +31,24 @@ INLINE void make_gradients(const Work *work, Step step, float *s, float *dp) {
     finish_gradients(work, at, &early, step.flags & STEP_EDGE, visible, s, dp, lse, delta);
 }
 
-// Sums the slice that starts at `column`: of dV if `of_values`, which needs no dP.
-INLINE void sum_slice(const Work *work, bool of_values, int column, float *sums) {
+// Two slices of float32 fit the registers, so one walk can sum both dK and dV.
+enum { SUMS_BOTH = FLOAT32 && KEYS_DOWN };
+
+// Sums the slice that starts at `column`: of dV if `of_values`, which needs no dP. With SUMS_BOTH, dV's goes to `dv`.
+INLINE void sum_slice(const Work *work, bool of_values, int column, float *sums, float *dv) {
+    const Problem *p = &work->problem;
     int taken = 0;
     Step step = next_step(work, &taken);
     uint32_t stage = 0;
     clear(sums, SLICE / 2);
+    if (SUMS_BOTH) clear(dv, SLICE / 2);
     if (step.flags) load_bands(stage, factors_of(work, step, false));
     while (step.flags) {
         float s[SCORES], dp[SCORES];
         clear(s, SCORES);
         // One loop serves both products, which halves the code.
         ROLLED_FOR (int second = 0; second <= !of_values; second++) {
-            Bands after = factors_of(work, step, !second);
+            Bands after = factors_of(work, step, SUMS_BOTH || !second);
             if (second || of_values) after = bands_of_slice(after.positions, column);
             stream_scores(dp, &stage, factors_of(work, step, second), after);
             if (!second)
@@ -51,11 +56,15 @@ INLINE void sum_slice(const Work *work, bool of_values, int column, float *sums)
         }
         make_gradients(work, step, s, dp);
         UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] = of_values ? s[i] : dp[i];
+        if (SUMS_BOTH) {
+            Tile d_out = await_bands(&stage);
+            load_bands(stage, bands_of_slice(factors_of(work, step, false).positions, column));
+            add_weighted_rows(dv, 1, s, d_out, p->value_size - column);
+        }
         Tile slice = await_bands(&stage);
         step = next_step(work, &taken);
         if (step.flags) load_bands(stage, factors_of(work, step, false));
-        add_weighted_rows(sums, 1, dp, slice,
-                          (of_values ? work->problem.value_size : work->problem.head_size) - column);
+        add_weighted_rows(sums, 1, dp, slice, (of_values ? p->value_size : p->head_size) - column);
     }
     __syncthreads();
 }
