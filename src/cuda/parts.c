@@ -27,6 +27,9 @@ static double estimate_steps(const Work *work, const Variant *variant, bool tile
     const Problem *p = &work->problem;
     double sequences = p->packed ? p->batch : 1, queries = p->queries / sequences;
     double keys = p->packed && !present(&p->page_table) ? p->keys / sequences : p->max_keys;
+    // A cache's capacity says nothing of its lengths, and must not size the workspace. It holds a fresh prompt at
+    // least.
+    if (present(&p->kv_lengths) && !p->backward) keys = fmin(keys, queries);
     double streamed = tiles_keys ? queries : keys, window = (double)(p->left + p->right) + variant->tile_keys;
     double steps = ceil(fmin(streamed, window) / (tiles_keys ? variant->tile_queries : variant->tile_keys) / parts);
     double longest = steps * (tiles_keys ? work->group : 1), mean = longest;
