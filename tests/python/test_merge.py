@@ -123,3 +123,11 @@ def test_numpy_parts():
 def test_bad_parts(exception, message, outs, lses):
     with pytest.raises(exception, match=message):
         exattn.merge(outs, lses)
+
+
+def test_a_nan_reaches_the_output_however_small_its_weight(backend, dtype):
+    out, lse = torch.ones(1, 2, 1, 8, dtype=dtype, device=backend.device), torch.zeros(1, 1, 2, device=backend.device)
+    far_below = torch.tensor([[[-500.0, -torch.inf]]], device=backend.device)
+    merged = exattn.merge([out, out * torch.nan], [lse, far_below])[0]
+    assert merged[0, 0].isnan().all()
+    assert merged[0, 1].eq(1).all()  # a part without keys counts for nothing

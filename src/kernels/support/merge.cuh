@@ -16,9 +16,10 @@ INLINE void write_at(const View *view, Row at, int column, float x) {
 }
 
 // A part that saw no key has no weight, and whatever its output holds is ignored.
+INLINE bool saw_keys(const Part *part, Row at) { return read_at(&part->lse, at, 0) != -INFINITY; }
+
 INLINE float weight_of(const Part *part, Row at, float top) {
-    float lse = read_at(&part->lse, at, 0);
-    return lse == -INFINITY ? 0 : expf(lse - top);
+    return saw_keys(part, at) ? expf(read_at(&part->lse, at, 0) - top) : 0;
 }
 
 // The parts' weights are exp(LSE - top) / total. This is exact however coarsely a huge joined LSE is rounded.
@@ -34,13 +35,11 @@ INLINE void join(const Merge *m, Row at) {
     float top, total = total_weight(m, at, &top);
     for (int column = lane(); column < m->columns; column += 32) {
         float sum = 0;
-        for (int i = 0; i < m->count; i++) {
-            float weight = weight_of(&m->parts[i], at, top);
-            if (weight != 0) sum = fmaf(weight, read_at(&m->parts[i].out, at, column), sum);
-        }
+        for (const Part *part = m->parts; part < m->parts + m->count; part++)
+            if (saw_keys(part, at)) sum = fmaf(weight_of(part, at, top), read_at(&part->out, at, column), sum);
         write_at(&m->whole.out, at, column, total == 0 ? 0 : sum / total);
     }
-    if (lane() == 0 && present(&m->whole.lse)) write_at(&m->whole.lse, at, 0, top + logf(total));
+    if (lane() == 0) write_at(&m->whole.lse, at, 0, top + logf(total));
 }
 
 INLINE void split_gradient(const Merge *m, Row at) {
