@@ -42,7 +42,7 @@ typedef enum exa_type {
 #define EXA_CUDA(ordinal) (1 + (ordinal))
 
 #define EXA_MAX_RANK 4
-#define EXA_MAX_LENGTH (1 << 30) // of queries, keys, packed tokens and offsets
+#define EXA_MAX_LENGTH (1 << 30) // queries, keys, packed tokens and offsets stay below this
 
 // A tensor left at zero is absent. All tensors of a call lie on one device.
 typedef struct exa_tensor {
@@ -89,7 +89,7 @@ typedef struct exa_problem {
 
     int32_t layout;           // an exa_layout
     int32_t causal;           // a row sees no key to the right of its position
-    int32_t nondeterministic; // allows gradients whose last bits differ between runs, where that is faster
+    int32_t nondeterministic; // allows gradients whose last bits differ between runs; no kernel uses that yet
     int32_t has_scale;        // these three say that a zero below means zero, not the default
     int32_t has_window;
     int32_t has_offset;
@@ -152,7 +152,7 @@ typedef struct exa_context {
     // GPU: a CUstream or cudaStream_t; NULL is the legacy default stream. A call neither allocates nor waits, though
     // the driver may do both when a kernel is first used.
     void *stream;
-    int64_t threads;                // CPU: default is every core that the process may use
+    int64_t threads;                // CPU: default is EXATTN_THREADS, or else every usable core
     exa_parallel_for *parallel_for; // CPU: default is the library's own pool, started on first use
     void *pool;                     // handed to parallel_for
     // CPU, optional: exa_forward and exa_backward end early once a signal handler or another thread makes it non-zero.

@@ -58,7 +58,7 @@ static exa_status check_dropout(const exa_problem *problem, Problem *p) {
 }
 
 exa_status exa_check_numbers(const exa_problem *problem, Problem *p) {
-    p->nondeterministic = problem->nondeterministic, p->batch_invariant = problem->batch_invariant;
+    p->batch_invariant = problem->batch_invariant;
     TRY(check_scores(problem, p));
     TRY(check_window(problem, p));
     TRY(check_positions(problem, p));

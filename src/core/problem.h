@@ -26,7 +26,7 @@ typedef struct {
     int32_t batch, heads, kv_heads, head_size, value_size;
     int32_t queries, keys; // along ROW of q and of k
     int32_t max_keys;      // no sequence has more: `keys`, or fewer where a packed call's mask or bias is narrower
-    bool backward, packed, has_offset, nondeterministic, batch_invariant;
+    bool backward, packed, has_offset, batch_invariant;
 
     float scale, softcap;
     int32_t offset;

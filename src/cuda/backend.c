@@ -39,8 +39,6 @@ static exa_status merge(const Merge *job, const exa_context *context) {
 static exa_status queue_block_mask(Queue queue, const void *job, const exa_context *context) {
     (void)context;
     MaskCut cut = {*(const MaskJob *)job, .writes_tiles = !((const MaskJob *)job)->writes_bits};
-    if (mask_tile_count(&cut.job) > INT32_MAX)
-        return exa_fail(EXA_UNSUPPORTED, "mask has more than %d tiles, the most that a GPU call takes", INT32_MAX);
     TRY(exa_launch_support(queue, CUT_MASK, mask_tile_count(&cut.job), &cut));
     return cut.writes_tiles ? exa_launch_support(queue, NUMBER_TILES, 1, job) : EXA_OK;
 }
