@@ -55,7 +55,7 @@ static bool is_better(const Problem *p, const Variant *a, const Variant *b, cons
 
 bool exa_has_hopper_kernels(const Problem *p) {
     bool latent =
-        !p->backward && values_lie_in_keys(p) && p->head_size <= LATENT_KEYS && p->value_size <= LATENT_VALUES;
+        !p->backward && values_lie_in_keys(p) && p->head_size <= LATENT_KEYS && p->value_size <= WIDEST_VALUES;
     return p->type != EXA_FLOAT32 && (latent || max32(p->head_size, p->value_size) <= LARGEST_HEAD);
 }
 

@@ -13,6 +13,8 @@ enum {
     L2_SHARES = 3,
     // Neighbouring key tiles add to the same dQ one after the other. Other heads between them give each the time.
     INTERLEAVED_HEADS = 8,
+    // Over longer walks the tiles of many heads drift apart, and no longer share L2. This bounds heads times steps.
+    INTERLEAVED_STEPS = 2048,
     // Under a block mask a block of queries meets few key tiles. With as many heads it would leave L2 between them.
     SPARSE_HEADS = 4,
 };
@@ -39,6 +41,14 @@ static Scoring scoring_of(const Problem *p) {
     return scoring;
 }
 
+static int32_t count_interleaved_heads(const Work *work, const Variant *variant) {
+    const Problem *p = &work->problem;
+    if (has_row_lists(p)) return present(&p->tile_mask.tiles) && !present(&p->mask) ? SPARSE_HEADS : INTERLEAVED_HEADS;
+    int64_t rows = min64(p->queries / (p->packed ? p->batch : 1), p->left + p->right + variant->tile_keys);
+    int64_t steps = ceil_div(max64(rows, 1), variant->tile_queries) * work->group;
+    return clamp(INTERLEAVED_STEPS / steps, 1, INTERLEAVED_HEADS);
+}
+
 static TileOrder order_of(const Work *work, const Variant *variant, const Gpu *gpu) {
     const Problem *p = &work->problem;
     int32_t rows = gpu->l2_bytes / L2_SHARES / (4 * variant->head_size); // of K and V, or of Q and dO
@@ -51,7 +61,7 @@ static TileOrder order_of(const Work *work, const Variant *variant, const Gpu *g
     } else {
         order.heads = p->kv_heads, order.tile_rows = variant->tile_keys, order.tiles_keys = true;
         order.section_rows = rows / 2 / work->group; // the sums of dQ take as much again
-        order.fewest_units = present(&p->tile_mask.tiles) && !present(&p->mask) ? SPARSE_HEADS : INTERLEAVED_HEADS;
+        order.fewest_units = count_interleaved_heads(work, variant);
     }
     return order;
 }
@@ -119,23 +129,25 @@ static void plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
     add_sweep(plan, keys, gpu, arena);
     if (!fused) add_sweep(plan, exa_choose_variant(work, BACKWARD_QUERIES_PASS, gpu), gpu, arena);
     if (!present(&work->problem.d_bias) || bias_tiles(&work->problem) == 0) return;
-    if (present(&work->problem.bias)) plan->bias_variant = exa_choose_variant(work, BIAS_GRADIENT_PASS, gpu);
+    plan->bias_variant = exa_choose_variant(work, BIAS_GRADIENT_PASS, gpu);
     // No tile covers the tokens between packed sequences.
-    if (work->problem.packed || !plan->bias_variant)
-        exa_add_zeroing(&plan->before, &work->problem.d_bias, bias_shape(&work->problem));
+    if (work->problem.packed) exa_add_zeroing(&plan->before, &work->problem.d_bias, bias_shape(&work->problem));
 }
 
-// Hopper has only a decoding kernel for such heads. The portable forward kernel keeps a long prefill's keys in L2.
+// Such heads otherwise go to a decoding kernel, which does not keep a long prefill's keys in L2.
 static bool prefills_wide_heads(const Problem *p, const Gpu *gpu) {
     return gpu->portable && p->head_size > LARGEST_HEAD && !p->packed && !present(&p->q_lengths) &&
            p->queries > max32(p->keys / 4, LARGEST_HEAD);
 }
 
-static exa_status plan_forward(Plan *plan, const Gpu *gpu, Arena *arena) {
+// `gpu` is `real`, or its portable twin if Hopper's kernels cannot serve the whole problem.
+static exa_status plan_forward(Plan *plan, const Gpu *real, const Gpu *gpu, Arena *arena) {
     Work *work = &plan->work;
     if (!prefills_wide_heads(&work->problem, gpu)) plan->decoding_variant = exa_plan_decoding(work, gpu, arena);
     if (plan->decoding_variant && work->runs.order.most_queries >= work->problem.queries) return EXA_OK;
-    const Variant *tiled = exa_choose_variant(work, FORWARD_PASS, gpu);
+    const Variant *tiled = exa_choose_variant(work, FORWARD_PASS, real);
+    if (!tiled) tiled = exa_choose_variant(work, FORWARD_PASS, gpu);
+    if (!tiled && work->problem.batch == 0) return EXA_OK;
     if (!tiled)
         return exa_fail(EXA_UNSUPPORTED,
                         "q and k have too many rows for one call of latent attention; split the batch");
@@ -174,11 +186,11 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
     exa_stage_tensors(p, &arena, &plan->before, &plan->after);
     if (present(&p->mask)) plan->cut = (MaskCut){take_dense_mask(p, &arena), .writes_tiles = true};
     if (p->backward) plan_backward(plan, &target, &arena);
-    else TRY(plan_forward(plan, &target, &arena));
+    else TRY(plan_forward(plan, gpu, &target, &arena));
     take_offsets(p, &p->cu_seqlens, &arena), take_offsets(p, &p->cu_seqlens_k, &arena);
     plan->schedules |= p->packed;
     if (arena.used >= ARENA_LIMIT || plan->cut.job.tile_mask.mixed > INT32_MAX)
-        return exa_fail(EXA_INVALID_VALUE, "workspace for these sizes would be larger than any device's memory");
+        return exa_fail(EXA_UNSUPPORTED, "workspace for these sizes would be larger than any device's memory");
     plan->workspace_size = (size_t)arena.used;
     return EXA_OK;
 }

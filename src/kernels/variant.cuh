@@ -16,14 +16,15 @@ enum {
     KEYS_DOWN = PORTABLE ? (int)PASS == BACKWARD_KEYS_PASS : TILES_KEYS,
     GATHERS = (int)LOADER == GATHER_LOADER,
     FP8 = (int)LOADER == FP8_LOADER,
-    LATENT = D > LARGEST_HEAD, // the values are the keys' first columns, and each warpgroup sums half of them
+    HALVES = D > LARGEST_HEAD,      // two warpgroups have the same lines, and each sums half of the values' columns
+    LATENT = (int)D == LATENT_KEYS, // the values are the keys' first columns
 };
 
 enum { ROW_BYTES = 2 * BOX_COLUMNS, WARP_BOX_BYTES = 16 * ROW_BYTES };
 // Of Q and K. Two 8-bit columns lie where one of 16 bits would.
 enum { PIECES = FP8 ? D / 32 : D / 16, BOXES = (PIECES + 3) / 4 };
 // Of one warpgroup's output.
-enum { VALUES = LATENT ? LATENT_VALUES / 2 : VALUE_SIZE ? (int)VALUE_SIZE : (int)D };
+enum { VALUES = HALVES ? WIDEST_VALUES / 2 : VALUE_SIZE ? (int)VALUE_SIZE : (int)D };
 enum { VALUE_PIECES = VALUES / 16, VALUE_BOXES = (VALUE_PIECES + 3) / 4 };
 // FP8 values are widened to float16, which is quickest and exact.
 enum { OUT_TYPE = FP8 ? EXA_BFLOAT16 : (int)TYPE };

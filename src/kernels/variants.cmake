@@ -39,17 +39,20 @@ foreach(size 80 96)
     variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0)
 endforeach()
 # Q, two buffers of K and two of V fill shared memory. dK and dV together are too large for one sweep.
-variant(forward 192 plain 128 128 VALUE_SIZE=128)
+variant(forward 192 plain 128 128 VALUE_SIZE=128 LATE_GUARD=1)
 variant(backward_keys 192 plain 64 64 VALUE_SIZE=128 Q_STAGES=2 K_STAGES=1 TURNS=0 HELD_PIECES=8)
 variant(backward_queries 192 plain 128 64 VALUE_SIZE=128 K_STAGES=3 V_STAGES=3)
 
 foreach(kind plain masked)
-    # The output takes half of the registers and Q a quarter of shared memory. The softmax hardly matters.
-    variant(forward 256 ${kind} 128 64)
+    # The output takes half of the registers and Q a quarter of shared memory.
+    variant(forward 256 ${kind} 128 64 LATE_GUARD=1)
     # One gradient fills a warpgroup's registers, so the backward pass takes two sweeps.
     variant(backward_keys 256 ${kind} 64 64 Q_STAGES=2 K_STAGES=1 TURNS=0 HELD_PIECES=8)
     variant(backward_queries 256 ${kind} 128 64 V_STAGES=1)
 endforeach()
+
+# Both warpgroups compute the same scores. Q leaves room for two buffers each of so many keys and values.
+variant(forward 512 plain 64 32)
 
 # The same tiles. A step's bias takes the registers that Q had.
 variant(forward 64 general 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)

@@ -13,9 +13,9 @@ enum {
     JOIN_THREADS = 128,  // so that a block finds registers beside the decoding kernel
     PART_COLUMNS = 4,    // that a thread joins of a split tile's results
     BIAS_TILE = 64,
-    LARGEST_HEAD = 256, // of the Hopper kernels, but for latent attention
+    LARGEST_HEAD = 256, // of the Hopper kernels, but for a few forward ones
     LATENT_KEYS = 576,
-    LATENT_VALUES = 512,
+    WIDEST_VALUES = 512, // of those
     LARGEST_PORTABLE_HEAD = 576,
     SLICE_BYTES = 512, // of a row of results: what a portable variant above LARGEST_HEAD sums at a time
 };

@@ -22,8 +22,10 @@ SIZES = [
     Case(40, 90, size=576, value_size=512, kv_heads=1),
     *(
         Case(330, 400, size, value_size, heads=4, kv_heads=2, causal=True, only_on="cuda")
-        for size, value_size in ((576, 576), (64, 520), (390, 24), (300, 260))
+        for size, value_size in ((576, 576), (64, 520), (390, 24), (300, 260), (512, 512), (64, 456))
     ),
+    Case(400, 350, 512, kv_lengths=(350, 45), window=(100, 7), sinks=True, only_on="cuda"),
+    Case(333, size=448, buffers="float32", only_on="cuda"),
 ]
 
 GROUPS = [

@@ -67,6 +67,20 @@ def test_equal_shapes_of_k_and_v_are_not_taken_for_latent_attention(queries):
     assert exattn.explain(*shapes, device="h100") == exattn.explain(*arrays, device="h100")
 
 
+def test_a_packed_latent_call_may_have_no_sequences():
+    k, offsets = torch.empty(0, 1, 576, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.int32)
+    assert exattn.explain(k, k, k[..., :512], cu_seqlens=offsets, device="h100").operations == 0
+
+
+@pytest.mark.parametrize("heads", [3, 5, 20])
+def test_the_capacity_of_a_cache_does_not_split_a_prefill(heads):
+    def explained(capacity):
+        cache = (1, capacity, 1, 128)
+        return exattn.explain((1, 3000, heads, 128), cache, cache, kv_lengths=(1,), causal=True, device="h100")
+
+    assert len({explained(capacity).workspace_bytes for capacity in (3000, 2**14, 2**22)}) == 1
+
+
 def test_a_named_gpu_is_planned_like_the_real_one(backend):
     if backend.name != "cuda" or not (name := torch.cuda.get_device_name().split()[1].lower()).endswith("00"):
         pytest.skip("it needs an H100 or an H200")

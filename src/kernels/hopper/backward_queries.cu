@@ -52,7 +52,7 @@ INLINE void consume(const Arguments *a, int warp) {
             step(&a->work, &at, dq, lse, delta, add);
 
         await_keys(&at);
-        store_rows(&a->dq, &p->dq, p->head_size, result_slab(item_at(at.item), 16 * warp), dq, PIECES, factor,
+        store_rows(&a->dq, &p->dq, p->head_size, result_slab(item_at(at.item), 16 * warp), 0, dq, PIECES, factor,
                    TILES->k[at.k.stage] + warp * STAGING_BYTES, 0);
         await_staging_idle();
         release_keys(&at);

@@ -11,22 +11,23 @@ static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
 INLINE void store_output(const Arguments *a, uint32_t item, int warp, const Softmax *rows, const float *o) {
     const Problem *p = &a->work.problem;
-    Slab slab = result_slab(item_at(item), 16 * warp);
+    Slab slab = result_slab(item_at(item), first_line_of(warp));
     float factor[2], lse[2];
     int line = first_line() + 8 * (lane() % 4);
+    bool writes = line < slab.rows && half_of(warp) == 0;
     if (RARELY(a->work.schedule.part_bits)) {
         UNROLLED_FOR (int r = 0; r < 2; r++)
-            factor[r] = keep_part(&a->work, slab.batch, slab.head, slab.token + line, line / 8 == r && line < slab.rows,
+            factor[r] = keep_part(&a->work, slab.batch, slab.head, slab.token + line, line / 8 == r && writes,
                                   rows->reference[r], sum_of_row(rows, r));
     } else {
         UNROLLED_FOR (int r = 0; r < 2; r++)
             factor[r] = finish_row(&a->work, slab.head, rows->reference[r], sum_of_row(rows, r), &lse[r]);
-        if (line < slab.rows) store_lse(p, slab.batch, slab.head, slab.token + line, line < 8 ? lse[0] : lse[1]);
+        if (writes) store_lse(p, slab.batch, slab.head, slab.token + line, line < 8 ? lse[0] : lse[1]);
     }
     if (FP8) factor[0] *= rows->value_scale, factor[1] *= rows->value_scale;
     __syncwarp();
-    store_rows(&a->out, &p->out, p->value_size, slab, o, VALUE_PIECES, factor, ((Shared *)shared_memory)->staging[warp],
-               item * VALUE_BOXES);
+    store_rows(&a->out, &p->out, p->value_size, slab, half_of(warp) * VALUE_BOXES, o, VALUE_PIECES, factor,
+               ((Shared *)shared_memory)->staging[warp], item * VALUE_BOXES);
 }
 
 INLINE void first_softmax(Consumer *c, const Work *work) {

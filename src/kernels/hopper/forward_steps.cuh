@@ -19,6 +19,8 @@ typedef struct {
     uint32_t p[SCORES / 2], q[4 * PIECES];
     Softmax rows;
     bool unsettled;
+    bool rescales; // `o` must be multiplied by `shrink` before more is added to it
+    float shrink[2];
     Bits visible;
     Early early;
     float query_scales[2]; // FP8
@@ -42,12 +44,14 @@ INLINE void issue_qk(Consumer *c) {
     take_turn(c->at.warp);
     mma_fence();
     int first = first_line_of(c->at.warp) / 64 * 64;
-    if (LATENT) asm volatile("" : "+r"(first)); // or all of Q's many descriptors are held in registers
+    if (HALVES) asm volatile("" : "+r"(first)); // or all of Q's many descriptors are held in registers
     issue_scores(c->s, PIECES, TILES->q[c->at.q.stage], first, c->q, HELD_PIECES, TILES->k[c->at.k.stage]);
 }
 
 // Without `values` it makes garbage: a product under a condition would serialize the others.
 INLINE void issue_pv(Consumer *c, bool values, bool add) {
+    if (RARELY(c->rescales))
+        UNROLLED_FOR (int i = 0; i < VALUES / 2; i++) c->o[i] *= c->shrink[line_of(i)];
     if (values) await_values(&c->at);
     mma_fence();
     issue_weighted_sum(c->o, VALUES, c->p, values_at(&c->at), add);
@@ -118,6 +122,7 @@ INLINE void redo_scores(Consumer *c) {
         load_tile_piece(queries, TILES->q[c->at.q.stage], TILE_QUERIES, 16 * c->at.warp, k);
         redo_piece(c, queries, k);
     }
+    fence_shared(); // the copy engine will overwrite these keys
 }
 
 // The weights were made without looking at the maximum, and came out too large.
@@ -160,17 +165,15 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
     make_weights(c, work, !careful, shift, added);
     bool too_large = fmaxf(added[0], added[1]) > (LATE_GUARD ? 1 << SLACK : FLT_MAX);
     float change_of_unit = FP8 ? adopt_value_scale(c) : 1;
+    c->rescales = __any_sync(ALL_LANES, shrinks || too_large || change_of_unit != 1);
     // ptxas hoists the wait for P V above the exponentials unless a branch that needs them comes between.
-    if (RARELY(__any_sync(ALL_LANES, shrinks || too_large || change_of_unit != 1))) {
-        MMA_WAIT(0);
-        pin(c->o, VALUES / 2);
-        if (LATE_GUARD && !shrinks) {
-            if (!FP8 || __any_sync(ALL_LANES, too_large)) mend_weights(c, work, added, shrink);
-            else shrink[0] = shrink[1] = 1;
-        }
-        UNROLLED_FOR (int i = 0; i < VALUES / 2; i++) c->o[i] *= shrink[line_of(i)] * change_of_unit;
+    if (RARELY(c->rescales)) {
+        if (!LATE_GUARD) await_values(&c->at); // only to keep the branch
+        else if (FP8 && !shrinks && !__any_sync(ALL_LANES, too_large)) shrink[0] = shrink[1] = 1;
+        else if (!shrinks) mend_weights(c, work, added, shrink);
+        UNROLLED_FOR (int r = 0; r < 2; r++) c->shrink[r] = shrink[r] * change_of_unit;
     }
-    await_output(c, values);
+    await_output(c, values); // outside the branch, as a whole warpgroup must wait together
     if (MAY_REDO) release_operands(c, false);
     c->rows.sum[0] += added[0], c->rows.sum[1] += added[1];
     keep_weights(c);

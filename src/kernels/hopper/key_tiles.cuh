@@ -33,12 +33,13 @@ typedef struct {
 
 INLINE void hand_over_staging(Leader *leader) {
     barrier_wait(&TILES->rows_free[leader->rows.stage], leader->rows.parity);
+    __syncwarp(); // or a lane could miss that phase
     release(&TILES->rows_full[leader->rows.stage]);
     advance(&leader->rows, Q_STAGES);
 }
 
 INLINE void load_values(const Arguments *a, const Leader *leader, const Item *item) {
-    barrier_wait(&TILES->v_free, ~leader->items & 1);
+    await_free(&TILES->v_free, ~leader->items & 1);
     if (!elected()) return;
     barrier_expect(&TILES->v_full, load_tile(TILES->v, TILE_KEYS, VALUE_BOXES, &a->v, tile_slab(item), &TILES->v_full));
 }
@@ -59,7 +60,8 @@ INLINE void load_step(const Arguments *a, Leader *leader, const Item *item, Quer
     step.slot = block.slot, step.turn = verdict >> STEP_FLAG_BITS;
     Barrier *full = &TILES->rows_full[stage];
     if (elected()) publish_step(&TILES->queues, leader->steps, step);
-    barrier_wait(&TILES->rows_free[stage], leader->rows.parity);
+    if (FUSED) barrier_wait(&TILES->rows_free[stage], leader->rows.parity); // its consumers have fenced
+    else await_free(&TILES->rows_free[stage], leader->rows.parity);
     if (elected()) {
         int bytes = load_tile(TILES->rows[stage][0], TILE_QUERIES, BOXES, &a->q, slab, full);
         bytes += load_tile(TILES->rows[stage][1], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
@@ -108,7 +110,7 @@ INLINE void lead(const Arguments *a) {
             if (exists) prefetch_tile(&a->k, tile_slab(item)), prefetch_tile(&a->v, tile_slab(item));
             else item->batch = -1;
         }
-        barrier_wait(&TILES->k_free[stage], ~(leader.items / K_STAGES) & 1);
+        await_free(&TILES->k_free[stage], ~(leader.items / K_STAGES) & 1);
         Barrier *full = &TILES->k_full[stage];
         if (elected())
             barrier_expect(full,
@@ -159,6 +161,7 @@ INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, c
     const Problem *p = &a->work.problem;
     float gain = of_keys ? p->scale : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
     Slab slab = result_slab(item_at(at), 16 * at->warp % TILE_KEYS);
-    store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size, slab, sums,
-               pieces_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
+    store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size, slab, 0,
+               sums, pieces_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES,
+               boxes_before);
 }

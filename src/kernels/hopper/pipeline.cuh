@@ -74,6 +74,12 @@ INLINE void release(Barrier *barrier) {
     if (lane() == 0) barrier_arrive(barrier);
 }
 
+// For a buffer that the copy engine fills next. That is another proxy than the loads which may have read it.
+INLINE void await_free(Barrier *free, uint32_t parity) {
+    barrier_wait(free, parity);
+    fence_shared();
+}
+
 // Warpgroups take turns at the tensor cores, so that one's products hide another's exponentials.
 INLINE void take_turn(int warp) {
     if (TURNS) named_sync(1 + warp / 4);
@@ -87,6 +93,9 @@ INLINE void start_turns(int warp) {
     if (warp / 4 == GROUPS - 1) pass_turn(warp);
 }
 
+// Warps that await steps by themselves. Consumers see a step when its buffer is full.
+enum { HAS_FOLLOWERS = !FP8 && (int)PASS != BACKWARD_KEYS_PASS };
+
 INLINE const Step *await_step(Queues *queues, uint32_t n) {
     barrier_wait(&queues->step_full[n % QUEUE], n / QUEUE & 1);
     return &queues->steps[n % QUEUE];
@@ -99,7 +108,7 @@ INLINE void publish_step(Queues *queues, uint32_t n, Step step) {
     if (MAY_DROP) entry->origin = step.origin;
     if (LOADER_WARPS) entry->skipped = step.skipped;
     if (FP8) entry->key_scale = step.key_scale, entry->value_scale = step.value_scale;
-    barrier_arrive(&queues->step_full[n % QUEUE]);
+    if (HAS_FOLLOWERS) barrier_arrive(&queues->step_full[n % QUEUE]);
 }
 
 INLINE Slab tile_slab(const Item *item) {

@@ -18,7 +18,7 @@ INLINE uint32_t judge_keys(const Work *work, const Item *item, Range seen_by_all
 }
 
 INLINE void load_queries(const Arguments *a, Leader *leader, const Item *item) {
-    barrier_wait(&TILES->q_free[leader->q.stage], leader->q.parity);
+    await_free(&TILES->q_free[leader->q.stage], leader->q.parity);
     if (elected()) {
         Barrier *full = &TILES->q_full[leader->q.stage];
         int bytes = 0;
@@ -125,7 +125,8 @@ INLINE void follow_with_values(const Arguments *a) {
         if (step->flags & STEP_END) return;
         barrier_wait(&TILES->v_free[ring.stage], ring.parity);
         Barrier *full = &TILES->v_full[ring.stage];
-        barrier_expect(full, load_tile(TILES->v[ring.stage], TILE_KEYS, VALUE_BOXES, &a->v, step->slab, full));
+        barrier_expect(full,
+                       load_tile(TILES->v[ring.stage], TILE_KEYS, VALUE_BOXES << HALVES, &a->v, step->slab, full));
     }
 }
 

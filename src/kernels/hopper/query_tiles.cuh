@@ -23,7 +23,7 @@ typedef struct {
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each key whose page lies outside the pool
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
     char k[K_STAGES][KEY_STAGE_BYTES];
-    char v[V_STAGES][LATENT ? 1 : VALUE_TILE_BYTES];
+    char v[V_STAGES][LATENT ? 1 : (1 + HALVES) * VALUE_TILE_BYTES];
 } QueryTiles;
 
 #define TILES ((QueryTiles *)shared_memory)
@@ -48,8 +48,8 @@ typedef struct {
 
 INLINE const Item *item_at(uint32_t item) { return &TILES->queues.items[item % QUEUE]; }
 INLINE const Step *step_at(const Cursor *at) { return &TILES->queues.steps[at->step % QUEUE]; }
-// Within the tile. Latent warpgroups have the same lines.
-INLINE int first_line_of(int warp) { return 16 * (LATENT ? warp % 4 : warp); }
+INLINE int first_line_of(int warp) { return 16 * (HALVES ? warp % 4 : warp); } // within the tile
+INLINE int half_of(int warp) { return HALVES ? warp / 4 : 0; }
 
 INLINE Corner corner_of(const Work *work, const Item *item, int warp) {
     Corner corner = {&item->sequence, item->batch, item->head, item->first + first_line_of(warp)};
@@ -76,7 +76,7 @@ INLINE void await_values(const Cursor *at) {
 }
 
 INLINE const char *values_at(const Cursor *at) {
-    return LATENT ? TILES->k[at->v.stage] + at->warp / 4 * VALUE_TILE_BYTES : TILES->v[at->v.stage];
+    return (LATENT ? TILES->k[at->v.stage] : TILES->v[at->v.stage]) + half_of(at->warp) * VALUE_TILE_BYTES;
 }
 
 INLINE void read_flags(Cursor *at) {

@@ -34,11 +34,11 @@ INLINE void stage_box(uint32_t staging, const float *x, int pieces, const float 
 enum { STAGING_BOXES = (FP8 && D == 128) || D == 192 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
 
 // `boxes_before` have gone through this staging since it was last known to be idle, or any even number more.
-INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, const float *x, int pieces,
-                       const float *factor, void *staging, int boxes_before) {
+INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, int first_box, const float *x,
+                       int pieces, const float *factor, void *staging, int boxes_before) {
     if (RARELY(view->type == EXA_FLOAT32)) {
         UNROLLED_FOR (int box = 0; 4 * box < pieces; box++)
-            store_float32_box(view, columns, slab, box, x + 32 * box, min(pieces - 4 * box, 4), factor);
+            store_float32_box(view, columns, slab, first_box + box, x + 32 * box, min(pieces - 4 * box, 4), factor);
         return __syncwarp();
     }
     UNROLLED_FOR (int box = 0; 4 * box < pieces; box++) {
@@ -48,7 +48,7 @@ INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab
         stage_box(room, x + 32 * box, min(pieces - 4 * box, 4), factor);
         fence_shared();
         __syncwarp();
-        if (lane() == 0) store_tile_box(map, slab, box, room);
+        if (lane() == 0) store_tile_box(map, slab, first_box + box, room);
         commit_stores();
     }
 }
