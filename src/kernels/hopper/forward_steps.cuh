@@ -48,10 +48,15 @@ INLINE void issue_qk(Consumer *c) {
     issue_scores(c->s, PIECES, TILES->q[c->at.q.stage], first, c->q, HELD_PIECES, TILES->k[c->at.k.stage]);
 }
 
-// Without `values` it makes garbage: a product under a condition would serialize the others.
-INLINE void issue_pv(Consumer *c, bool values, bool add) {
+// The forward pass hides this under the next scores. In decoding, ptxas would then wait for those.
+INLINE void rescale_output(Consumer *c) {
     if (RARELY(c->rescales))
         UNROLLED_FOR (int i = 0; i < VALUES / 2; i++) c->o[i] *= c->shrink[line_of(i)];
+}
+
+// Without `values` it makes garbage: a product under a condition would serialize the others.
+INLINE void issue_pv(Consumer *c, bool values, bool add) {
+    if (!PACKS_HEADS) rescale_output(c);
     if (values) await_values(&c->at);
     mma_fence();
     issue_weighted_sum(c->o, VALUES, c->p, values_at(&c->at), add);
@@ -174,6 +179,7 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
         UNROLLED_FOR (int r = 0; r < 2; r++) c->shrink[r] = shrink[r] * change_of_unit;
     }
     await_output(c, values); // outside the branch, as a whole warpgroup must wait together
+    if (PACKS_HEADS) rescale_output(c);
     if (MAY_REDO) release_operands(c, false);
     c->rows.sum[0] += added[0], c->rows.sum[1] += added[1];
     keep_weights(c);
