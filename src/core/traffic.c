@@ -114,22 +114,22 @@ Account exa_open_account(const Problem *p, exa_explanation *explanation) {
     return account;
 }
 
-// Tiles that add to sums in turn wait for one another, and so their wave breaks into convoys. These figures are fitted
-// to an H100's counters.
-static double convoy_size(double sharers, bool slants, bool drifts) {
-    return slants ? fmin(drifts ? sharers / 4 : sharers, 24) : sharers * 2 / 3;
+// Tiles that add to sums in turn wait for one another, and so their wave breaks into convoys. Under a mask that slants
+// they also end apart, by a step for each head of their group. These figures are fitted to an H200's counters.
+static double convoy_size(double sharers, bool slants, double group) {
+    return slants ? fmin(sharers, 5.3 * sqrt(sharers) / group) : sharers * 2 / 3;
 }
 
 // Tiles that start together walk in step, so such a wave fetches each token from memory once for all of them. The next
 // wave finds the token again only if all that the two waves meet fits the cache.
-static double fetched_tokens(const Sequence *s, const Stream *stream) {
+static double fetched_tokens(const Sequence *s, const Stream *stream, double group) {
     double room = stream->cache_bytes / (stream->load_bytes + stream->sum_bytes), kept = room / stream->units;
     double sharers = fmax(stream->workers / stream->units, 1) / stream->readers, tile = stream->tile_tokens;
     // Under a mask that slants, every other wave starts staggered, each tile a tile's length behind the one before.
     bool slants = s->high < s->keys || s->low > 1 - s->queries;
     bool drifts = slants && sharers > 1 && stream->workers * tile / stream->readers > room;
     bool in_turn = stream->sums_in_l2 && stream->sum_bytes > 0;
-    if (in_turn) sharers = fmax(convoy_size(fmin(sharers, held_tokens(s, stream) / tile), slants, drifts), 1);
+    if (in_turn) sharers = fmax(convoy_size(fmin(sharers, held_tokens(s, stream) / tile), slants, group), 1);
     double fetched = count_visits(s, stream, tile * fmax(sharers, 1), kept) / fmin(sharers, 1);
     if (drifts && !in_turn) fetched = (fetched + count_visits(s, stream, tile, kept)) / 2;
     return fmax(fetched, tokens_in_use(s, stream->tiles_keys));
@@ -149,7 +149,8 @@ void exa_count_stream(Account *account, const Stream *stream) {
     const Sequence *s = &account->sequence;
     double units = (double)account->problem->batch * account->problem->kv_heads;
     double visits = count_visits(s, stream, stream->tile_tokens, 0);
-    double once = tokens_in_use(s, stream->tiles_keys), fetched = fetched_tokens(s, stream);
+    double group = (double)account->problem->heads / account->problem->kv_heads;
+    double once = tokens_in_use(s, stream->tiles_keys), fetched = fetched_tokens(s, stream, group);
     double counted =
         once * ((stream->loads_again ? 0 : stream->load_bytes) + stream->sums_in_place * stream->sum_bytes);
     double l2 = visits * stream->readers * (stream->load_bytes + (stream->sums_in_l2 ? 1 : 2) * stream->sum_bytes);
