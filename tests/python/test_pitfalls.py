@@ -119,6 +119,14 @@ class TestExtremeScores:
         bias[260:440] = 0
         check(q, k, v, bias=bias)
 
+    @pytest.mark.only_on("cuda")
+    @pytest.mark.parametrize("levels", [(130, 20, 12, 5, -3, -110), (-90, 0, 300, -5, 1e3, 0)], ids=str)
+    @pytest.mark.parametrize(("size", "value_size"), [(64, 64), (96, 96), (192, 128), (256, 256), (512, 512)])
+    def test_scores_that_leap_between_tiles_in_each_kernel(self, backend, dtype, size, value_size, levels):
+        q, k, v = normal(backend, dtype, (1, 400, 2, size), (1, 768, 2, size), (1, 768, 2, value_size))
+        q[..., 0], k[..., 0] = 8, torch.tensor(levels, device=backend.device).repeat_interleave(128)[:, None]
+        check(q, k, v, scale=0.125)
+
     def test_one_large_key_channel(self, backend, dtype):
         q, k, v = normal(backend, dtype, *[(1, 2, 8, 8)] * 3)
         k[..., 3] += 70
