@@ -19,8 +19,6 @@ typedef struct {
     uint32_t p[SCORES / 2], q[4 * PIECES];
     Softmax rows;
     bool unsettled;
-    bool rescales; // `o` must be multiplied by `shrink` before more is added to it
-    float shrink[2];
     Bits visible;
     Early early;
     float query_scales[2]; // FP8
@@ -48,15 +46,8 @@ INLINE void issue_qk(Consumer *c) {
     issue_scores(c->s, PIECES, TILES->q[c->at.q.stage], first, c->q, HELD_PIECES, TILES->k[c->at.k.stage]);
 }
 
-// The forward pass hides this under the next scores. In decoding, ptxas would then wait for those.
-INLINE void rescale_output(Consumer *c) {
-    if (RARELY(c->rescales))
-        UNROLLED_FOR (int i = 0; i < VALUES / 2; i++) c->o[i] *= c->shrink[line_of(i)];
-}
-
 // Without `values` it makes garbage: a product under a condition would serialize the others.
 INLINE void issue_pv(Consumer *c, bool values, bool add) {
-    if (!PACKS_HEADS) rescale_output(c);
     if (values) await_values(&c->at);
     mma_fence();
     issue_weighted_sum(c->o, VALUES, c->p, values_at(&c->at), add);
@@ -170,16 +161,17 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
     make_weights(c, work, !careful, shift, added);
     bool too_large = fmaxf(added[0], added[1]) > (LATE_GUARD ? 1 << SLACK : FLT_MAX);
     float change_of_unit = FP8 ? adopt_value_scale(c) : 1;
-    c->rescales = __any_sync(ALL_LANES, shrinks || too_large || change_of_unit != 1);
     // ptxas hoists the wait for P V above the exponentials unless a branch that needs them comes between.
-    if (RARELY(c->rescales)) {
-        if (!LATE_GUARD) await_values(&c->at); // only to keep the branch
-        else if (FP8 && !shrinks && !__any_sync(ALL_LANES, too_large)) shrink[0] = shrink[1] = 1;
-        else if (!shrinks) mend_weights(c, work, added, shrink);
-        UNROLLED_FOR (int r = 0; r < 2; r++) c->shrink[r] = shrink[r] * change_of_unit;
+    if (RARELY(__any_sync(ALL_LANES, shrinks || too_large || change_of_unit != 1))) {
+        MMA_WAIT(0);
+        pin(c->o, VALUES / 2);
+        if (LATE_GUARD && !shrinks) {
+            if (!FP8 || __any_sync(ALL_LANES, too_large)) mend_weights(c, work, added, shrink);
+            else shrink[0] = shrink[1] = 1;
+        }
+        UNROLLED_FOR (int i = 0; i < VALUES / 2; i++) c->o[i] *= shrink[line_of(i)] * change_of_unit;
     }
-    await_output(c, values); // outside the branch, as a whole warpgroup must wait together
-    if (PACKS_HEADS) rescale_output(c);
+    await_output(c, values);
     if (MAY_REDO) release_operands(c, false);
     c->rows.sum[0] += added[0], c->rows.sum[1] += added[1];
     keep_weights(c);
