@@ -59,6 +59,8 @@ static bool is_sliced(const Variant *variant) { return variant->portable && vari
 static double sum_sliced_columns(const Problem *p, Pass pass) {
     int64_t keys = p->head_size, values = p->value_size, slice = SLICE_BYTES / type_bytes(p->type);
     int64_t weighted = ceil_div(values, slice) * keys + values, sloped = ceil_div(keys, slice) * (keys + values) + keys;
+    if (p->type == EXA_FLOAT32 && pass == BACKWARD_KEYS_PASS) // one walk serves dK and dV
+        return (double)((ceil_div(max64(keys, values), slice) + 1) * (keys + values));
     return (double)(pass == BACKWARD_KEYS_PASS ? weighted + sloped : pass == BACKWARD_QUERIES_PASS ? sloped : weighted);
 }
 
@@ -68,6 +70,8 @@ static double count_operations(const Problem *p, const Variant *variant, int32_t
     if (is_sliced(variant)) return 2.0 * sum_sliced_columns(p, pass) * tile_rows;
     bool makes_dq = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS;
     bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
+    if (variant->head_size > LARGEST_HEAD) // both warpgroups compute the scores
+        return 2.0 * (2 * variant->head_size + WIDEST_VALUES) * tile_rows;
     int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));
     return 2.0 * (columns + makes_dq * variant->head_size) * tile_rows;
 }
