@@ -126,6 +126,7 @@ class TestExtremeScores:
         q, k, v = normal(backend, dtype, (1, 400, 2, size), (1, 768, 2, size), (1, 768, 2, value_size))
         q[..., 0], k[..., 0] = 8, torch.tensor(levels, device=backend.device).repeat_interleave(128)[:, None]
         check(q, k, v, scale=0.125)
+        check(q, k, v, scale=0.125, mask=filled(backend, torch.bool, True, 400, 768))
 
     def test_one_large_key_channel(self, backend, dtype):
         q, k, v = normal(backend, dtype, *[(1, 2, 8, 8)] * 3)

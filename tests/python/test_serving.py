@@ -106,6 +106,7 @@ def test_lengths_far_apart(backend, case):
         MIXED.but(page=3, heads=7, kv_heads=1, size=72),
         MIXED.but(page=256, layout="bhsd", strides="heads_first"),
         MIXED.but(page=16, q_lengths=(1, 100, 0, 0, 2, 1, 70), kv_lengths=(1999, 300, 2, 0, 2, 0, 70)),
+        MIXED.but(size=64, value_size=320, only_on="cuda"),
         Serving(packed=(1,) * 40, packed_keys=tuple(n**2 for n in range(40)), page=16),
         Serving(packed=(1, 600, *[1] * 20), packed_keys=(30000, 900, *range(30, 50)), page=16, only_on="cuda"),
     ]
