@@ -30,7 +30,7 @@ INLINE void add_16_terms(float *d, const uint32_t (*a)[4], const uint32_t *b0, c
 }
 
 INLINE void add_float32_scores(float *s, Factor lines, Factor positions) {
-#pragma unroll(BACKWARD ? 1 : BOX_PIECES / 2) // the backward pass is short of registers
+#pragma unroll BACKWARD ? 1 : BOX_PIECES / 2 // the backward pass is short of registers
     for (int k = 0; k < BOX_PIECES; k += 2) {
         uint32_t a[2][4], b[2][4];
         load_factor(a[0], lines, 0, k), load_factor(a[1], lines, 0, k + 1);
