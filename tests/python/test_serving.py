@@ -11,7 +11,10 @@ from serving import NO_PAGES, Pages, Serving, build, check_serving, latent
 
 GROUPS, SIZES = (1, 2, 4, 7, 8, 16, 71, 128), (64, 72, 128, 256)
 RAGGED = Serving(keys=2100, batch=5, kv_lengths=(2, 2100, 0, 1, 777), heads=4, kv_heads=1, causal=True)
-MIXED = Serving(packed=(1, 140, 1, 0, 3, 1, 70), packed_keys=(2000, 300, 2, 50, 900, 1, 70), causal=True, spare=2)
+# With fewer heads the call would not fill a GPU, and the decoding kernel would take the chunks too.
+MIXED = Serving(
+    packed=(1, 140, 1, 0, 3, 1, 70), packed_keys=(2000, 300, 2, 50, 900, 1, 70), heads=16, causal=True, spare=2
+)
 
 
 def grouped(queries, group, size, **changes):
@@ -103,7 +106,7 @@ def test_lengths_far_apart(backend, case):
 @pytest.mark.cases(
     [
         *(MIXED.but(page=page, size=size) for page, size in itertools.product((None, 16), (64, 128, 256))),
-        MIXED.but(page=3, heads=7, kv_heads=1, size=72),
+        *(MIXED.but(page=3, heads=heads, kv_heads=1, size=72) for heads in (7, 14)),
         MIXED.but(page=256, layout="bhsd", strides="heads_first"),
         MIXED.but(page=16, q_lengths=(1, 100, 0, 0, 2, 1, 70), kv_lengths=(1999, 300, 2, 0, 2, 0, 70)),
         MIXED.but(size=64, value_size=320, only_on="cuda"),
