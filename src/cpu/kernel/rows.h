@@ -114,10 +114,13 @@ static void store_rows(Matrix to, int32_t rows, int32_t columns, const float *fr
     }
 }
 
-// `to` is float32.
+// `to` is float32. A small L2 has lost its rows again since the products fetched them.
 static void add_rows(Matrix to, int32_t rows, int32_t columns, const float *from, int64_t pitch) {
+    enum { ROWS_AHEAD = 6 };
     int32_t dense = dense_columns(to, columns);
     for (int32_t row = 0; row < rows; row++, from += pitch) {
+        for (int64_t c = 0; c < dense && row + ROWS_AHEAD < rows; c += LINE_FLOATS)
+            __builtin_prefetch(entry(to, row + ROWS_AHEAD, c), 1);
         int64_t c = 0;
         for (; c < dense; c += LANES) store(entry(to, row, c), load(entry(to, row, c)) + load(from + c));
         for (; c < columns; c++) *(float *)entry(to, row, c) += from[c];
