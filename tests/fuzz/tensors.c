@@ -5,13 +5,15 @@
 
 #include <string.h>
 
-enum { MAX_ELEMENTS = 1 << 20 };
+// Of one tensor, and of all that one input makes: a merge has hundreds. Tensors past these get no memory.
+enum { MAX_ELEMENTS = 1 << 20, MAX_TOTAL_ELEMENTS = 24 << 20 };
 
 typedef enum { DENSE, APART, ANYHOW } Spacing;
 
 static bool all_dense; // the fastest paths need several dense tensors at once
+static double total_elements;
 
-void start_tensors(void) { all_dense = one_in(2); }
+void start_tensors(void) { all_dense = one_in(2), total_elements = 0; }
 
 Batch any_batch(int64_t sequences) {
     return (Batch){errs() ? PICK(int32_t, -1, 2) : PICK(int32_t, EXA_BSHD, EXA_BHSD), one_in(3), sequences};
@@ -83,10 +85,11 @@ static void give_memory(exa_tensor *t, Spacing spacing) {
         double reach = (double)stride_of(t, axis) * (double)(t->shape[axis] - 1);
         below += fmax(-reach, 0), above += fmax(reach, 0);
     }
-    if (count > MAX_ELEMENTS || below + above > MAX_ELEMENTS) {
+    if (count > MAX_ELEMENTS || below + above > fmin(MAX_ELEMENTS, MAX_TOTAL_ELEMENTS - total_elements)) {
         note_mistake();
         return;
     }
+    total_elements += below + above;
     // An odd alignment costs a few bytes before the start that AddressSanitizer cannot guard.
     size_t size = (size_t)type_bytes(t->type), bytes = (size_t)(below + above) * size;
     size_t skipped = spacing != DENSE && one_in(3) ? size * (size_t)between(1, 3) : 0;
