@@ -114,7 +114,7 @@ static void store_rows(Matrix to, int32_t rows, int32_t columns, const float *fr
     }
 }
 
-// `to` is float32. A small L2 has lost its rows again since the products fetched them.
+// `to` is float32. The products prefetch its rows too, but a small L2 may have lost them since.
 static void add_rows(Matrix to, int32_t rows, int32_t columns, const float *from, int64_t pitch) {
     enum { ROWS_AHEAD = 6 };
     int32_t dense = dense_columns(to, columns);
