@@ -112,10 +112,11 @@ class Cpu(Machine):
 
 
 class Gpu(Machine):
-    # A short turn after a rest repeats well. Without the rest, the card's power limit makes each contender pay for
-    # the one before it. WINDOW_MS=300 REST_MS=0 measures under that limit.
+    # A short turn after a rest repeats well. WINDOW_MS=300 REST_MS=0 measures under the card's power limit instead.
     WINDOW = float(os.environ.get("WINDOW_MS", "10")) / 1000
     REST = float(os.environ.get("REST_MS", "60")) / 1000
+    # That limit has a memory, so each contender first runs untimed. Otherwise it would pay for the one before it.
+    LEAD_IN = 0 if REST else 1
 
     def __str__(self) -> str:
         return f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"
@@ -134,10 +135,11 @@ class Gpu(Machine):
         for result in results:
             result.detach().fill_(torch.nan)  # work that escaped the capture, and so the clock, must not count
 
-        def replay(times: int, owner_of_the_inputs: Call = call) -> float:
+        def replay(times: int, untimed: int, owner_of_the_inputs: Call = call) -> float:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             time.sleep(self.REST)
-            graph.replay()
+            for _ in range(untimed):
+                graph.replay()
             start.record()
             for _ in range(times):
                 graph.replay()
@@ -145,8 +147,9 @@ class Gpu(Machine):
             end.synchronize()
             return start.elapsed_time(end) / 1000 / times
 
-        times = max(1, int(self.WINDOW / replay(1)))
-        return Timer(lambda: replay(times), results)
+        once = replay(1, 1)
+        times, untimed = (max(1, int(seconds / once)) for seconds in (self.WINDOW, self.LEAD_IN))
+        return Timer(lambda: replay(times, untimed), results)
 
     def wall_seconds(self, call: Callable[[], object], times: int) -> float:
         torch.cuda.synchronize()
