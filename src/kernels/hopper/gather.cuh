@@ -78,5 +78,5 @@ INLINE void gather(const Work *work, int warp) {
     }
     if (!of_values)
         for (int first = warp * STRIP; first < TILE_KEYS; first += KEY_WARPS * STRIP)
-            release(&TILES->k_full[ring.stage]);
+            finish_strip(&TILES->k_full[ring.stage], false);
 }

@@ -13,6 +13,7 @@ enum {
     // A loading warp moves a strip of rows at a time, each looked up by one lane.
     EVEN_STRIP = TILE_KEYS / (GATHERS ? KEY_WARPS : 1),
     STRIP = EVEN_STRIP < 32 ? EVEN_STRIP : 32,
+    STRIP_ARRIVALS = 32 + 1, // each lane's copies, and the warp's own stores
 };
 static_assert(K_STAGES + 3 <= QUEUE, "the leader would overwrite an item that is still being stored");
 static_assert(!LATENT || V_STAGES == K_STAGES, "latent values share the buffers of their keys");
@@ -30,9 +31,10 @@ typedef struct {
 
 INLINE void init_query_tiles(void) {
     init_barriers(TILES->queues.step_full, QUEUE, 1);
-    init_barriers(TILES->q_full, Q_STAGES, KEY_WARPS ? TILE_QUERIES / STRIP : 1);
-    init_barriers(TILES->k_full, K_STAGES, KEY_WARPS ? TILE_KEYS / STRIP : 1);
-    init_barriers(TILES->v_full, V_STAGES, VALUE_WARPS ? TILE_KEYS / STRIP : FP8 ? WIDENING_WARPS : 1);
+    init_barriers(TILES->q_full, Q_STAGES, KEY_WARPS ? TILE_QUERIES / STRIP * STRIP_ARRIVALS : 1);
+    int gathered_keys = TILE_KEYS / STRIP * STRIP_ARRIVALS;
+    init_barriers(TILES->k_full, K_STAGES, KEY_WARPS ? gathered_keys : 1);
+    init_barriers(TILES->v_full, V_STAGES, VALUE_WARPS ? gathered_keys : FP8 ? WIDENING_WARPS : 1);
     init_barriers(TILES->q_free, Q_STAGES, CONSUMER_WARPS);
     init_barriers(TILES->k_free, K_STAGES, CONSUMER_WARPS + WIDENING_WARPS);
     init_barriers(TILES->v_free, V_STAGES, CONSUMER_WARPS);

@@ -98,8 +98,15 @@ INLINE void move_loose_strip(const View *view, int bytes, Strip strip, Row row) 
     }
 }
 
-// The barrier gets one arrival for the strip.
+// Makes STRIP_ARRIVALS arrivals, whether or not copies are in flight.
+INLINE void finish_strip(Barrier *full, bool copied) {
+    if (copied) barrier_arrive_after_chunks(full);
+    __syncwarp();
+    if (lane() == 0) barrier_arrive_times(full, copied ? 1 : STRIP_ARRIVALS);
+}
+
 INLINE void move_strip(const View *view, Strip strip, Row row, Barrier *full) {
+    bool copied = false;
     if (RARELY(strip.loose_columns)) {
         if (is_eight_bit(view->type)) move_loose_strip(view, 1, strip, row);
         else move_loose_strip(view, 2, strip, row);
@@ -107,8 +114,7 @@ INLINE void move_strip(const View *view, Strip strip, Row row, Barrier *full) {
         widen_strip(view->type, strip, row);
     } else {
         copy_strip(strip, row);
-        barrier_expect_chunks(full);
+        copied = true;
     }
-    __syncwarp();
-    release(full);
+    finish_strip(full, copied);
 }

@@ -37,9 +37,9 @@ INLINE void copy_bytes(uint32_t to, Address from, int bytes, bool real) {
 // Waits for all of this thread's copies.
 INLINE void await_copies(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Holds the barrier's phase open until this thread's copies have landed.
-INLINE void barrier_expect_chunks(Barrier *barrier) {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+// Arrives once this thread's copies have landed. compute-sanitizer miscounts the form without `noinc`.
+INLINE void barrier_arrive_after_chunks(Barrier *barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 #define LOAD_ELEMENT(type)                                                                                             \
