@@ -12,9 +12,9 @@
 static_assert(HELD_PIECES == 0 || HELD_PIECES == PIECES, "Q is held whole or not at all");
 enum { MAY_REDO = LATE_GUARD && !BOUNDED }; // a step's scores, so its K and Q are kept for longer
 static_assert(!LATE_GUARD || !GENERAL, "the late guard cannot redo what a general variant adds to scores");
-// A rescaling of the output hides under the next scores. In decoding, ptxas would then wait for those, and dropout has
-// no registers to carry it there.
-enum { RESCALES_LATE = !PACKS_HEADS && (int)KIND != DROPPED_KIND };
+// A rescaling of the output hides under the next scores. In decoding, ptxas would then wait for those, dropout has no
+// registers to carry it there, and at head size 64 it costs 4%.
+enum { RESCALES_LATE = D > 64 && !PACKS_HEADS && (int)KIND != DROPPED_KIND };
 
 typedef struct {
     Cursor at;
