@@ -65,7 +65,7 @@ INLINE void share_fragment(Tile tile, int row, int fragment, const float *x) {
     if (!FLOAT32) pack_fragment(pairs, x);
     UNROLLED_FOR (int i = 0; i < 2 * WIDTH / CHUNK_ELEMENTS; i++)
         *(uint32_t *)(shared_memory + (first ^ i / 2 * 16) + (16 * fragment + i % 2 * 8) * ROW_BYTES) =
-            FLOAT32 ? __float_as_uint(x[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]) : pairs[i];
+            FLOAT32 ? __float_as_uint(x[value_of_register(i)]) : pairs[i];
 }
 
 // Of the fragments from the warp's `done`-th on. The first round also starts the loads: of the next step if there is
