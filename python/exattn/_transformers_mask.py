@@ -5,6 +5,7 @@ model may cut rows. If the padding may have holes, they are (batch, 1, 1, n): th
 each key. Any other pattern is built as Transformers builds it.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -29,6 +30,11 @@ _RUNS = {
     "packed_sequence_mask_function",
     "remap_positions_for_packed_sequence",
 }
+
+# What a model's code does with its masks.
+_OWN_ATTENTION = "own attention"  # it would add the ranges to its scores, or take None to mean no causal mask
+_KNOWS_IF_CAUSAL = "knows if causal"  # sdpa relies on a layer's is_causal, which elsewhere may be missing or wrong
+_EAGER_ONLY = "eager only"  # it counts on a floating mask, and may compute with it
 
 
 def _parts(function: Any) -> Iterator[str]:
@@ -66,22 +72,32 @@ def _runs(keeps: MaskFunction, batch: int, positions: Tensor, rows: Tensor, reac
     return start, last + 1
 
 
-def _refuse_own_attention(config: object) -> None:
-    """Such a model would add the ranges to its scores, or take None to mean that there is no causal mask."""
-    module = type(config).__module__
-    modeling = sys.modules.get(module.replace(".configuration_", ".modeling_")) if ".configuration_" in module else None
-    if module.startswith("transformers.") and modeling and not hasattr(modeling, "ALL_ATTENTION_FUNCTIONS"):
-        raise NotImplementedError(
-            f"attn_implementation is 'exattn', but the model of {type(config).__name__} has attention code of its own"
-        )
+def _models_beside(config_type: type) -> list[type[PreTrainedModel]]:
+    name = config_type.__module__.replace(".configuration_", ".modeling_")
+    classes = (x for x in getattr(sys.modules.get(name), "__dict__", {}).values() if isinstance(x, type))
+    return [x for x in classes if issubclass(x, PreTrainedModel) and x.__module__ == name and x is not PreTrainedModel]
+
+
+@functools.cache
+def _survey(config_type: type) -> frozenset[str]:
+    models, habits = _models_beside(config_type), set()
+    module = sys.modules[models[0].__module__] if models else None
+    if module and module.__name__.startswith("transformers.") and not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        habits.add(_OWN_ATTENTION)
+    if {x._supports_sdpa for x in models} == {True}:
+        habits.add(_KNOWS_IF_CAUSAL)
+    for kind in config_type.__mro__:  # a caller's own configuration may extend a model's
+        models = _models_beside(kind)
+        takers = [x for x in models if x.config_class is kind] or models  # a file may hold several towers
+        if not all(x._supports_sdpa or x._supports_flash_attn for x in takers):
+            habits.add(_EAGER_ONLY)
+    return frozenset(habits)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _layers_know_if_causal(config_module: str) -> bool:
-    """`sdpa` relies on a layer's `is_causal`. In a model that does not support it, that may be missing or wrong."""
-    name = config_module.replace(".configuration_", ".modeling_")
-    classes = (x for x in getattr(sys.modules.get(name), "__dict__", {}).values() if isinstance(x, type))
-    return {x._supports_sdpa for x in classes if issubclass(x, PreTrainedModel) and x.__module__ == name} == {True}
+def _habits(config_type: type) -> frozenset[str]:
+    """torch.compile would trace through the cache."""
+    return _survey(config_type)
 
 
 def make_mask(
@@ -101,9 +117,11 @@ def make_mask(
     **kwargs: Any,
 ) -> Tensor | None:
     """For AttentionMaskInterface. None leaves it to the attention layer, if that knows whether it is causal."""
-    compiling = torch.compiler.is_dynamo_compiling()
-    if not compiling:
-        _refuse_own_attention(config)
+    compiling, habits = torch.compiler.is_dynamo_compiling(), _habits(type(config))
+    if _OWN_ATTENTION in habits:
+        raise NotImplementedError(
+            f"attn_implementation is 'exattn', but the model of {type(config).__name__} has attention code of its own"
+        )
     parts, offset = set(_parts(mask_function)), q_offset - kv_offset
     causal, full = parts == {_CAUSAL}, parts == {"bidirectional_mask_function"}
     # A model that forbids a skip means to work on the mask. Packing and static caches forbid it too.
@@ -111,17 +129,19 @@ def make_mask(
     static = isinstance(offset, Tensor)
     is_opaque = allow_is_causal_skip or allow_is_bidirectional_skip or packed or (static and q_length == 1)
     is_among_keys = full or causal or static or 0 <= offset <= kv_length - q_length
-    if use_vmap or not (parts <= _RUNS and is_opaque and is_among_keys and q_length and kv_length):
+    is_eager = _EAGER_ONLY in habits
+    if is_eager or use_vmap or not (parts <= _RUNS and is_opaque and is_among_keys and q_length and kv_length):
         sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
         kwargs |= sizes | {"q_offset": q_offset, "kv_offset": kv_offset, "attention_mask": attention_mask}
-        return masking_utils.sdpa_mask(
+        build = masking_utils.eager_mask if is_eager else masking_utils.sdpa_mask
+        return build(
             mask_function=mask_function, allow_is_causal_skip=False, use_vmap=use_vmap, device=device, **kwargs
         )
 
     real, has_holes = _real_keys(attention_mask, kv_offset, kv_length)
     is_aligned = not static and offset == kv_length - q_length
     is_plain = real is None and (full or (causal and is_aligned))
-    if is_plain and (q_length == 1 or _layers_know_if_causal(type(config).__module__)):
+    if is_plain and (q_length == 1 or _KNOWS_IF_CAUSAL in habits):
         return None
 
     rows = torch.arange(q_length, device=device) + offset

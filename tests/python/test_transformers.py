@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import exattn.transformers  # noqa: F401
 from adapters import assert_within_bound, working_type
-from exattn import _native
+from exattn import _native, _transformers_mask
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
 
@@ -205,6 +205,34 @@ def test_keywords_that_would_change_the_weights_are_refused(keyword):
 
 def test_a_model_with_attention_of_its_own_is_refused(monkeypatch):
     model = AutoModel.from_config(transformers.LlamaConfig(**DECODER), attn_implementation="exattn")
+    monkeypatch.setattr(_transformers_mask, "_survey", _transformers_mask._survey.__wrapped__)
     monkeypatch.delattr(transformers.models.llama.modeling_llama, "ALL_ATTENTION_FUNCTIONS")
     with pytest.raises(NotImplementedError, match="attention code of its own"):
         model(torch.ones(1, 4, dtype=torch.int64))
+
+
+def assert_same_logits(name, sizes, run):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this Transformers has no {name}")
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        expected = run(model)
+        model.set_attn_implementation("exattn")
+        assert model.config._attn_implementation == "exattn"
+        torch.testing.assert_close(run(model), expected, atol=1e-4, rtol=0)
+
+
+def generated(model, tokens, cache):
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(tokens, attention_mask=tokens != 0, cache_implementation=cache, **options).logits
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("tokens", [[[5]], [[0, 0, 5, 6, 7, 8], [3, 4, 5, 6, 7, 8]]], ids=["one", "padded"])
+def test_a_model_for_eager_attention_alone_may_compute_with_its_mask(tokens, cache):
+    """DeepSeek-V4 joins columns of 0 and -inf to it."""
+    sizes = {name: size for name, size in SIZES.items() if name != "intermediate_size"}
+    sizes |= {"num_attention_heads": 8, "head_dim": 16, "q_lora_rank": 8, "sliding_window": 4}
+    sizes |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+    assert_same_logits("deepseek_v4", sizes, lambda model: generated(model, torch.tensor(tokens), cache))
