@@ -4,6 +4,7 @@ Result shapes are cut from the inputs' shapes whatever their rank, so that it is
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from exattn import _native
 from exattn._framework import Array, Arrays, Framework, Problem
@@ -11,7 +12,7 @@ from exattn._framework import Array, Arrays, Framework, Problem
 GRADIENT_OF = {"q": "dq", "k": "dk", "v": "dv", "bias": "d_bias", "sinks": "d_sinks"}
 
 
-def _lse_shape(shape: Sequence[int], layout: int) -> Sequence[int]:
+def lse_shape(shape: Sequence[Any], layout: int) -> Sequence[Any]:
     rows = tuple(shape)[:-1]
     return rows if layout == _native.BHSD else rows[:-2] + rows[:-3:-1]
 
@@ -28,8 +29,7 @@ def add_results(framework: Arrays, problem: Problem, with_lse: bool) -> None:
         else:
             problem["out"] = framework.empty_output(q)
     if with_lse:
-        lse_shape = _lse_shape(shape, problem.get("layout", _native.BSHD))
-        problem["lse"] = framework.empty(q, lse_shape, framework.float32)
+        problem["lse"] = framework.empty(q, lse_shape(shape, problem.get("layout", _native.BSHD)), framework.float32)
 
 
 def add_gradients(framework: Arrays, problem: Problem, inputs: Sequence[str] = ()) -> None:
@@ -56,7 +56,7 @@ def backward(framework: Framework, problem: Problem, inputs: Sequence[str] = ())
 def merge(framework: Framework, outs: tuple[Array, ...], lses: tuple[Array, ...], layout: int) -> tuple[Array, Array]:
     first = outs[0]
     out = framework.empty(first, first.shape, first.dtype)
-    lse = framework.empty(first, _lse_shape(first.shape, layout), framework.float32)
+    lse = framework.empty(first, lse_shape(first.shape, layout), framework.float32)
     _native.merge(framework.handle, layout, outs, lses, out, lse)
     return out, lse
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
 
 from exattn import _batching, _native, _operators
 from exattn._framework import Array, Framework, Problem, named_framework
@@ -42,6 +43,16 @@ def _varying(array: Array, axes: frozenset[Any]) -> Array:
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
+def _sharded(array: Array, like: Array, spec: Sequence[Any] = ()) -> Array:
+    """Over the explicit axes of `like`'s mesh, which are part of an array's type. By default each device holds all."""
+    mesh = jax.typeof(like).sharding.mesh
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec(*spec))) if mesh.explicit_axes else array
+
+
+def _spec(array: Array) -> tuple[Any, ...]:
+    return tuple(jax.typeof(array).sharding.spec)
+
+
 def _foreign_call(framework: Framework, scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
     problem: Problem = arrays | dict(scalars)
     if "d_out" in arrays:
@@ -52,7 +63,8 @@ def _foreign_call(framework: Framework, scalars: Scalars, wanted: Sequence[str],
     fields = "".join(f"{word} " for word in (*arrays, *results, *(f"{name}={_bits(x)}" for name, x in scalars)))
     shapes = [jax.ShapeDtypeStruct(problem[name].shape, problem[name].dtype) for name in results]
     found = jax.ffi.ffi_call(_TARGET, shapes)(*arrays.values(), fields=fields)
-    return {name: _varying(array, _axes(arrays["q"])) for name, array in zip(results, found, strict=True)}
+    q = arrays["q"]
+    return {name: _varying(_sharded(array, q), _axes(q)) for name, array in zip(results, found, strict=True)}
 
 
 def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
@@ -62,13 +74,16 @@ def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Probl
 
     @call.def_vmap
     def mapped_call(size: int, are_mapped: Sequence[dict[str, bool]], arrays: Problem) -> tuple[Problem, Any]:
-        mapped = {name: array for name, array in arrays.items() if are_mapped[0][name]}
+        given = {name: array for name, array in arrays.items() if are_mapped[0][name]}
+        mapped = {name: _sharded(array, array) for name, array in given.items()}
+        arrays, first = arrays | mapped, next(iter(given.values()))
         # The gradients of a bias and of sinks are sums over the batch.
         folded = None if wanted else _batching.fold(framework, arrays | dict(scalars), mapped, size)
         if folded is None:
             results = jax.lax.map(lambda one: call(arrays | one), mapped)
         else:
             results = jax.tree.map(partial(_batching.unfold, size=size), call({n: folded[n] for n in arrays}))
+        results = {name: _sharded(array, first, _spec(first)[:1]) for name, array in results.items()}
         return results, dict.fromkeys(results, True)
 
     results: Problem = call(arrays)
@@ -109,5 +124,9 @@ _attention.defvjp(_forward, _backward, symbolic_zeros=True)
 def attention(scalars: Scalars, arrays: Problem) -> tuple[Array, Array]:
     # Done outside the custom derivative, so that JAX sums the gradient of what the devices share.
     axes = frozenset().union(*map(_axes, arrays.values()))
-    results = _attention(scalars, {name: _varying(array, axes) for name, array in arrays.items()})
-    return results["out"], results["lse"]
+    # Likewise, JAX gives each gradient the sharding that its input had before it was gathered.
+    like = max(arrays.values(), key=lambda array: len(jax.typeof(array).sharding.mesh.explicit_axes))
+    results = _attention(scalars, {name: _varying(_sharded(array, like), axes) for name, array in arrays.items()})
+    rows = _spec(arrays["q"])[:-1]
+    lse_rows = _operators.lse_shape((*rows, None), int(dict(scalars).get("layout", _native.BSHD)))
+    return _sharded(results["out"], like, rows), _sharded(results["lse"], like, lse_rows)

@@ -208,3 +208,22 @@ def test_a_block_mask_from_a_jax_array(backend, devices):
     inputs, mask = [*map(to_jax, qkv(backend))], to_jax(torch.rand(37, 50) < 0.5)
     found, expected = (exattn.attention(*inputs, mask=m) for m in (exattn.BlockMask.from_dense(mask), mask))
     assert jnp.array_equal(found, expected)
+
+
+@pytest.mark.parametrize("kind", ["attention", "dot_product_attention", "vmap"])
+def test_explicit_axes_of_a_mesh(backend, devices, kind):
+    from exattn.jax import dot_product_attention
+
+    layer = {
+        "attention": lambda q, k, v, bias: exattn.attention(q, k, v, bias=bias, return_lse=True),
+        "dot_product_attention": partial(dot_product_attention, return_residual=True),
+        "vmap": jax.vmap(partial(dot_product_attention, return_residual=True)),
+    }[kind]
+    inputs = [*map(to_jax, qkv(backend) + normal(backend, torch.float32, (2, 4, 37, 50)))]
+    step = jax.jit(jax.grad(lambda inputs: loss(layer(*inputs))))
+    expected = step(inputs)
+    with jax.set_mesh(jax.make_mesh((len(devices[:2]),), ("batch",), devices=devices[:2])):
+        sharded = [jax.device_put(x, P("batch")) for x in inputs]
+        found = step(sharded)
+        assert all(jax.typeof(x).sharding.spec[0] == "batch" for x in (*layer(*sharded), *found))
+    torch.testing.assert_close(to_torch(found), to_torch(expected))
