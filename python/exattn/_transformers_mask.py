@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils
 
 MaskFunction = Callable[..., Any]  # of (batch, head, query, key)
 
@@ -75,7 +75,7 @@ def _runs(keeps: MaskFunction, batch: int, positions: Tensor, rows: Tensor, reac
 def _models_beside(config_type: type) -> list[type[PreTrainedModel]]:
     name = config_type.__module__.replace(".configuration_", ".modeling_")
     classes = (x for x in getattr(sys.modules.get(name), "__dict__", {}).values() if isinstance(x, type))
-    return [x for x in classes if issubclass(x, PreTrainedModel) and x.__module__ == name and x is not PreTrainedModel]
+    return [x for x in classes if issubclass(x, PreTrainedModel) and x.__module__ == name]
 
 
 @functools.cache
@@ -86,7 +86,8 @@ def _survey(config_type: type) -> frozenset[str]:
         habits.add(_OWN_ATTENTION)
     if {x._supports_sdpa for x in models} == {True}:
         habits.add(_KNOWS_IF_CAUSAL)
-    for kind in config_type.__mro__:  # a caller's own configuration may extend a model's
+    # A caller's own configuration may extend a model's.
+    for kind in (x for x in config_type.__mro__ if x not in PreTrainedConfig.__mro__):
         models = _models_beside(kind)
         takers = [x for x in models if x.config_class is kind] or models  # a file may hold several towers
         if not all(x._supports_sdpa or x._supports_flash_attn for x in takers):
