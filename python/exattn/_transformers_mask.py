@@ -6,6 +6,8 @@ each key. Any other pattern is built as Transformers builds it.
 """
 
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -35,6 +37,7 @@ _RUNS = {
 _OWN_ATTENTION = "own attention"  # it would add the ranges to its scores, or take None to mean no causal mask
 _KNOWS_IF_CAUSAL = "knows if causal"  # sdpa relies on a layer's is_causal, which elsewhere may be missing or wrong
 _EAGER_ONLY = "eager only"  # it counts on a floating mask, and may compute with it
+_FORBIDS_SKIP = "forbids skip"  # it asks for a whole mask, to work on
 
 
 def _parts(function: Any) -> Iterator[str]:
@@ -78,6 +81,15 @@ def _models_beside(config_type: type) -> list[type[PreTrainedModel]]:
     return [x for x in classes if issubclass(x, PreTrainedModel) and x.__module__ == name]
 
 
+def _forbids_skip(model: type) -> bool:
+    """Only its source tells: for a packed batch or a static cache, Transformers overrides what the model passes."""
+    try:
+        source = inspect.getsource(sys.modules[model.__module__])
+    except (OSError, TypeError):
+        return False
+    return re.search(r"""allow_is_causal_skip["']?\s*[=:]\s*False""", source) is not None
+
+
 @functools.cache
 def _survey(config_type: type) -> frozenset[str]:
     models, habits = _models_beside(config_type), set()
@@ -92,6 +104,8 @@ def _survey(config_type: type) -> frozenset[str]:
         takers = [x for x in models if x.config_class is kind] or models  # a file may hold several towers
         if not all(x._supports_sdpa or x._supports_flash_attn for x in takers):
             habits.add(_EAGER_ONLY)
+        if models and _forbids_skip(models[0]):
+            habits.add(_FORBIDS_SKIP)
     return frozenset(habits)
 
 
@@ -128,7 +142,8 @@ def make_mask(
     # A model that forbids a skip means to work on the mask. Packing and static caches forbid it too.
     packed = "packed_sequence_mask_function" in parts or (compiling and "and_masks" in parts and attention_mask is None)
     static = isinstance(offset, Tensor)
-    is_opaque = allow_is_causal_skip or allow_is_bidirectional_skip or packed or (static and q_length == 1)
+    is_overridden = (packed or (static and q_length == 1)) and _FORBIDS_SKIP not in habits
+    is_opaque = allow_is_causal_skip or allow_is_bidirectional_skip or is_overridden
     is_among_keys = full or causal or static or 0 <= offset <= kv_length - q_length
     is_eager = _EAGER_ONLY in habits
     if is_eager or use_vmap or not (parts <= _RUNS and is_opaque and is_among_keys and q_length and kv_length):

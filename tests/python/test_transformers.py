@@ -236,3 +236,18 @@ def test_a_model_for_eager_attention_alone_may_compute_with_its_mask(tokens, cac
     sizes |= {"num_attention_heads": 8, "head_dim": 16, "q_lora_rank": 8, "sliding_window": 4}
     sizes |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
     assert_same_logits("deepseek_v4", sizes, lambda model: generated(model, torch.tensor(tokens), cache))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["packed", "static"])
+def test_a_model_that_asks_for_a_whole_mask_gets_it(kind):
+    """Doge merges a mask of its own into it."""
+    tokens, positions = torch.randint(1, 50, (2, 7)), torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2)
+
+    def run(model):
+        if kind == "packed":
+            return model(tokens, position_ids=positions, use_cache=False).logits
+        cache = transformers.StaticCache(model.config, max_cache_len=9)
+        return [model(part, past_key_values=cache).logits for part in tokens.split(6, 1)]
+
+    assert_same_logits("doge", DECODER, run)
