@@ -4,7 +4,7 @@ import operator
 import struct
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,11 @@ def _foreign_call(framework: Framework, scalars: Scalars, wanted: Sequence[str],
     return {name: _varying(_sharded(array, q), _axes(q)) for name, array in zip(results, found, strict=True)}
 
 
+def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
+    """The custom derivative takes the first, so a pass is itself differentiated only for another."""
+    raise NotImplementedError("exattn has no second derivative")
+
+
 def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
     """The results of the forward pass or, given d_out, the gradients of q, k, v and the inputs `wanted`."""
     framework = named_framework("jax")
@@ -86,7 +91,9 @@ def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Probl
         results = {name: _sharded(array, first, _spec(first)[:1]) for name, array in results.items()}
         return results, dict.fromkeys(results, True)
 
-    results: Problem = call(arrays)
+    guarded = jax.custom_jvp(lambda arrays: call(arrays))
+    guarded.defjvp(_refuse_second_derivative)
+    results: Problem = guarded(arrays)
     return results
 
 

@@ -183,10 +183,11 @@ def test_mistakes_are_raised_while_tracing(backend, devices):
         (NotImplementedError, "alibi", jax.grad(lambda q: exattn.attention(q, q, q, alibi=q[0, 0, :, 0]).sum())),
         (NotImplementedError, "only attention", lambda q: exattn.quantize(q, jnp.int8)),
         (
-            ValueError,
-            "differentiated",
+            NotImplementedError,
+            "no second derivative",
             jax.grad(lambda q: jax.grad(lambda q: exattn.attention(q, q, q).sum())(q).sum()),
         ),
+        (NotImplementedError, "no second derivative", jax.hessian(lambda q: exattn.attention(q, q, q).sum())),
     ):
         with pytest.raises(error, match=cause):
             jax.eval_shape(call, q)
