@@ -33,6 +33,10 @@ def _needs_dispatcher(problem: Problem) -> bool:
     return False
 
 
+def _backward_needs_dispatcher(problem: Problem) -> bool:
+    return _needs_dispatcher(problem) or autograd.is_batched(problem["d_out"], problem.get("d_lse"))
+
+
 def _is_differentiated(problem: Problem) -> bool:
     if torch.is_grad_enabled():
         for value in problem.values():
@@ -64,7 +68,7 @@ class _Attention(Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         problem, wanted = autograd.restore(ctx, *incoming)
-        if _needs_dispatcher(problem):
+        if _backward_needs_dispatcher(problem):
             return *autograd.dispatch_backward(problem, wanted), None
         return *autograd.first_derivative(
             lambda: _operators.backward(FRAMEWORK, problem, wanted), *problem.values()
@@ -147,7 +151,7 @@ class PyTorch(Framework):
         return results
 
     def backward(self, problem: Problem) -> tuple[Array, ...]:
-        if not _needs_dispatcher(problem):
+        if not _backward_needs_dispatcher(problem):
             return _operators.backward(self, problem)
         with torch.no_grad():
             return _dispatch_backward(problem)

@@ -141,3 +141,20 @@ def test_the_gradients_of_a_fused_projection_can_share_one_tensor(backend):
     fused = dict(zip(("dq", "dk", "dv"), torch.empty_like(qkv).unbind(2), strict=True))
     exattn.backward(*arguments, **fused)
     assert_same_bits(dict(zip(fused, exattn.backward(*arguments), strict=True)), fused)
+
+
+@pytest.mark.parametrize("results", [slice(1), slice(1, 2), slice(2)], ids=["out", "lse", "both"])
+def test_batched_gradients(results):
+    def layer(q, k, v, sinks):
+        return exattn.attention(q, k, v, sinks=sinks, dropout=0.2, seed=1, return_lse=True)[results]
+
+    inputs = (*leaves(shape=(1, 3, 2, 4)), torch.randn(2))
+    found, expected = (torch.autograd.functional.jacobian(layer, inputs, vectorize=way) for way in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_merge_refuses_batched_gradients():
+    q, k, v = leaves(shape=(1, 3, 2, 4))
+    out, lse = exattn.attention(q, k, v, return_lse=True)
+    with pytest.raises(NotImplementedError, match="is_grads_batched"):
+        torch.autograd.grad(exattn.merge([out], [lse])[0], q, torch.stack([out, out]), is_grads_batched=True)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd.function import _SingleLevelFunction
 
@@ -27,6 +28,11 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
 
 def refuse_forward_mode(ctx: Any = None, *tangents: Any) -> NoReturn:
     raise NotImplementedError("exattn has no forward-mode derivative")
+
+
+def is_batched(*gradients: object) -> bool:
+    """is_grads_batched=True maps with a vmap older than torch.func's, which shows only in the gradients themselves."""
+    return any(isinstance(x, Tensor) and is_legacy_batchedtensor(x) for x in gradients)
 
 
 def save(ctx: Any, problem: Problem) -> None:
@@ -109,6 +115,8 @@ class _Merge(_Node):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        if is_batched(*incoming):  # that vmap cannot loop over an operator that takes lists
+            raise NotImplementedError("merge takes no is_grads_batched=True or vectorize=True; use torch.func.jacrev")
         out, lse, *parts = ctx.saved_tensors
         d_merged, outs, lses = _incoming(incoming[0], incoming[1], out), parts[: ctx.count], parts[ctx.count :]
         return None, None, *ops.merge_backward.default(*d_merged, out, lse, outs, lses, ctx.layout)
