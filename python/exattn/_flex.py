@@ -19,6 +19,7 @@ def from_flex(flex: BlockMask, batch: int | None, heads: int | None) -> _tiling.
         raise TypeError(f"block_mask must be FlexAttention's BlockMask, not {type(flex).__name__}")
     (queries, keys), (height, width), device = flex.seq_lengths, flex.BLOCK_SIZE, flex.kv_indices.device
     indices = _tiling.four_axes(flex.kv_indices, "block_mask.kv_indices")
+    _tiling.refuse_past_limits(batch or indices.shape[0], heads or indices.shape[1], queries, keys)
     rows, columns = -(-queries // height), -(-keys // width)
     states = indices.new_zeros((*indices.shape[:3], max(columns, indices.shape[3])), dtype=torch.uint8)
     _mark(states, flex.kv_num_blocks, indices, _tiling.PARTIAL)

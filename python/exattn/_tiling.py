@@ -32,6 +32,13 @@ def _count(value: int, name: str, least: int) -> int:
     return operator.index(value)
 
 
+def refuse_past_limits(batch: int, heads: int, queries: int, keys: int) -> None:
+    """C refuses these too, but sees them only after the tables have been allocated."""
+    for name, size, power in (("queries", queries, 30), ("keys", keys, 30), ("batch times heads", batch * heads, 31)):
+        if size >= 2**power:
+            raise ValueError(f"{name} is {size}; it must be below 2^{power}")
+
+
 def four_axes(array: Array, name: str) -> Array:
     if not 2 <= array.ndim <= 4:
         raise ValueError(f"{name} has rank {array.ndim}; it must have rank 2, 3 or 4")
@@ -41,6 +48,7 @@ def four_axes(array: Array, name: str) -> Array:
 def cut(framework: Framework, mask: Array) -> tuple[Array, Array]:
     """The tiles and bits of a dense mask with four axes."""
     batch, heads, queries, keys = mask.shape
+    refuse_past_limits(batch, heads, queries, keys)
     tiles = framework.empty(
         mask, (batch, heads, _blocks(queries, MASK_TILE), _blocks(keys, MASK_TILE)), framework.int32
     )
@@ -87,6 +95,7 @@ def _resolve(framework: Framework, device: object, keeps: Keeps, known: Array, q
 def from_function(framework: Framework, device: object, keeps: Keeps, shape: Shape) -> Tiled:
     batch, heads = _count(shape[0], "batch", 1), _count(shape[1], "heads", 1)
     queries, keys = _count(shape[2], "queries", 0), _count(shape[3], "keys", 0)
+    refuse_past_limits(batch, heads, queries, keys)
     known = np.full((batch, heads, _blocks(queries, MASK_TILE), _blocks(keys, MASK_TILE)), PARTIAL, np.uint8)
     return _resolve(framework, device, keeps, known, queries, keys)
 
@@ -118,6 +127,7 @@ def from_blocks(
     height, width = (_count(size, "block_size", 1) for size in pair)
     queries = blocks.shape[2] * height if queries is None else _count(queries, "queries", 0)
     keys = blocks.shape[3] * width if keys is None else _count(keys, "keys", 0)
+    refuse_past_limits(blocks.shape[0], blocks.shape[1], queries, keys)
     if blocks.shape[2:] != (needed := (_blocks(queries, height), _blocks(keys, width))):
         raise ValueError(
             f"blocks ends in shape {tuple(blocks.shape[2:])}; {queries} queries and {keys} keys in blocks of "

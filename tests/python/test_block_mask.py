@@ -157,6 +157,10 @@ TABLE = np.ones((2, 2), bool)
         (TypeError, "boolean array", lambda: BlockMask.from_function(lambda b, h, i, j: i - j, 9, 9)),
         (ValueError, "keys is -1", lambda: BlockMask.from_function(neighbours, 9, -1)),
         (TypeError, "queries must be an integer", lambda: BlockMask.from_function(neighbours, 9.0, 9)),
+        (ValueError, r"^queries .* 2\^30", lambda: BlockMask.from_function(neighbours, 2**30, 2**30)),
+        (ValueError, r"^batch .* 2\^31", lambda: BlockMask.from_function(neighbours, 9, 9, batch=2**30, heads=2**20)),
+        (ValueError, r"^queries .* 2\^30", lambda: BlockMask.from_blocks(TABLE, 2**40)),
+        (ValueError, r"^keys .* 2\^30", lambda: BlockMask.from_dense(np.broadcast_to(True, (2**29, 2**30)))),
         (TypeError, "FlexAttention", lambda: BlockMask.from_flex(TABLE)),
     ],
 )
