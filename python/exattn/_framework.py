@@ -115,6 +115,11 @@ def require(package: str, user: str) -> None:
         raise ImportError(f"{user} needs {title} {oldest[0]}.{oldest[1]} or later: pip install --upgrade {package}")
 
 
+def plain_number(value: Any) -> Any:
+    """A NumPy scalar as Python's own. torch.compile traces one as an array, which no operator takes for a number."""
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
 def named_framework(package: str) -> Framework:
     # Import statements, because torch.compile runs those as it traces, but cannot follow importlib.
     if package == "torch":

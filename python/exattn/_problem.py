@@ -6,7 +6,7 @@ from typing import Any, Never
 
 from exattn import _native
 from exattn._block_mask import BlockMask, block_mask_fields
-from exattn._framework import Array, Arrays, Framework, Problem
+from exattn._framework import Array, Arrays, Framework, Problem, plain_number
 
 
 def layout_number(layout: str) -> int:
@@ -31,7 +31,8 @@ def scale_fields(framework: Arrays, like: Array, **scales: float | Array | None)
     """Equal numbers share an array, so that values which are cut from the keys are still seen to be."""
     fields: Problem = {}
     arrays: dict[float, Array] = {}
-    for name, scale in scales.items():
+    for name, given in scales.items():
+        scale = given if isinstance(given, framework.array_type) else plain_number(given)
         if isinstance(scale, Real):
             number = float(scale)
             if number not in arrays:

@@ -9,6 +9,7 @@ import sys
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -355,3 +356,15 @@ def test_a_traced_backward_pass_refuses_what_an_eager_one_does(exception, messag
     for mode in (nullcontext(), FlopCounterMode(display=False)):
         with mode, pytest.raises(exception, match=message):
             exattn.backward(out, q, q, q, out, lse, **options)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("name", ["scale", "softcap", "offset", "window", "k_scale"])
+def test_numpy_scalars_compile(name, fullgraph):
+    q = torch.randn(1, 6, 2, 16)
+    k = (q * 9).to(torch.int8) if name == "k_scale" else q
+    compiled = torch.compile(exattn.attention, backend="aot_eager", fullgraph=fullgraph)
+    for number in np.arange(1, 3):
+        value = {"offset": number, "window": (number, 0)}.get(name, 1 / np.sqrt(number))
+        options = {"causal": True, name: value}
+        assert_equal(compiled(q, k, k, **options), exattn.attention(q, k, k, **options))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from exattn._framework import Problem
+from exattn._framework import Problem, plain_number
 
 # The C interface's fields, each with its type and its default. Saved programs hold them, so only add at the end.
 OPTIONS: dict[str, tuple[str, Any]] = {
@@ -48,6 +48,7 @@ FORWARD = (*_INPUTS, *OPTIONS)
 BACKWARD = (*_SAVED, *_INPUTS, "needs_d_bias", "needs_d_sinks", *OPTIONS)
 APPENDED = ("k", "v", "k_cache", "v_cache", "slots", "cos", "sin", "positions", "k_scale", "v_scale")
 _DEFAULTS = {name: default for name, (_, default) in OPTIONS.items()}
+_NUMBERS = tuple(name for name, (kind, _) in OPTIONS.items() if kind.startswith(("float", "SymInt")))
 
 
 def _schema(required: dict[str, str]) -> str:
@@ -74,6 +75,7 @@ ops = torch.ops.exattn
 
 
 def as_arguments(problem: Problem, names: Sequence[str] = FORWARD) -> list[Any]:
+    problem = problem | {name: plain_number(problem[name]) for name in _NUMBERS if name in problem}
     seed = problem.get("seed")
     if seed is not None:
         if not 0 <= seed < 2**64:
