@@ -33,7 +33,7 @@ def scaled_dot_product_attention(
     elif type(attn_mask).__name__ == "CausalBias":  # a tensor in name only, which holds no mask
         if is_causal:
             raise ValueError("is_causal is True, but attn_mask is a CausalBias; give one of them")
-        is_causal, offset = True, 0 if attn_mask.variant.name == "UPPER_LEFT" else None
+        is_causal, offset = True, _causal_offset(attn_mask, query, key)
     elif not hasattr(attn_mask, "is_nested"):
         raise TypeError(f"attn_mask must be a PyTorch tensor, not {type(attn_mask).__name__}")
     elif attn_mask.is_floating_point():
@@ -68,6 +68,16 @@ def scaled_dot_product_attention(
     if turned:
         out = out.transpose(1, 2)
     return out if leading is None else out.reshape(*leading, q[-2], v[-1])
+
+
+def _causal_offset(bias: Any, query: Array, key: Array) -> int | None:
+    """PyTorch takes an upper-left bias, or a square one, for is_causal, whatever its lengths."""
+    lengths = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or lengths[0] == lengths[1]:
+        return 0
+    if lengths != (needed := (*query.shape[-2:-1], *key.shape[-2:-1])):
+        raise ValueError(f"attn_mask is a CausalBias for {lengths} queries and keys; it must be for {needed}")
+    return None
 
 
 def _leading_shape(q: Any, k: Any, v: Any, enable_gqa: bool) -> tuple[int, ...]:

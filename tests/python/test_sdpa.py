@@ -127,3 +127,11 @@ def test_an_array_of_another_framework_is_refused():
         exattn.scaled_dot_product_attention(q, q.numpy(), q)
     with pytest.raises(TypeError, match=r"^attn_mask must be a PyTorch tensor"):
         exattn.scaled_dot_product_attention(q, q, q, q.numpy())
+
+
+def test_a_causal_bias_of_other_lengths():
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 6, 8)
+    for bias in (causal_upper_left(2, 9), causal_lower_right(4, 4)):
+        torch.testing.assert_close(exattn.scaled_dot_product_attention(q, k, k, bias), theirs(q, k, k, bias))
+    with pytest.raises(ValueError, match=r"^attn_mask is a CausalBias for \(3, 5\)"):
+        exattn.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 5))
