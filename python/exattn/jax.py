@@ -1,5 +1,6 @@
 """Stands in for jax.nn.dot_product_attention."""
 
+import operator
 from typing import Any, Literal
 
 from exattn._framework import Array, require
@@ -11,6 +12,21 @@ import jax
 import jax.numpy as jnp
 
 __all__ = ["dot_product_attention"]
+
+
+def _window(size: Any) -> tuple[int, int]:
+    try:
+        left, right = map(operator.index, size if isinstance(size, tuple | list) or jnp.ndim(size) else (size, size))
+    except (TypeError, ValueError):
+        raise TypeError(f"local_window_size is {size}; it must be one or two integers that are not traced") from None
+    if min(left, right) < 0:
+        raise ValueError(f"local_window_size is {size}; it must not be negative")
+    return left, right
+
+
+def _lengths(lengths: Array | None, most: int) -> Array | None:
+    """JAX only compares positions with them, so any value has a meaning."""
+    return None if lengths is None else jnp.clip(jnp.asarray(lengths), 0, most)
 
 
 def dot_product_attention(
@@ -31,9 +47,7 @@ def dot_product_attention(
     """jax.nn.dot_product_attention, with its shapes and its top-left causal mask. A row that sees no key gives 0."""
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f"implementation is {implementation!r}; it must be None, 'xla' or 'cudnn'")
-    window = (local_window_size, local_window_size) if isinstance(local_window_size, int) else local_window_size
-    if window is not None and min(window) < 0:
-        raise ValueError(f"local_window_size is {local_window_size}; it must not be negative")
+    window = None if local_window_size is None else _window(local_window_size)
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in map(jnp.asarray, (query, key, value)))
     if isinstance(scale, jax.Array):  # its value may not be known yet
         if scale.size != 1:
@@ -49,8 +63,8 @@ def dot_product_attention(
         scale=scale,
         bias=None if bias is None else jnp.asarray(bias),
         mask=None if mask is None else jnp.asarray(mask),
-        q_lengths=None if query_seq_lengths is None else jnp.asarray(query_seq_lengths),
-        kv_lengths=None if key_value_seq_lengths is None else jnp.asarray(key_value_seq_lengths),
+        q_lengths=_lengths(query_seq_lengths, q.shape[1]),
+        kv_lengths=_lengths(key_value_seq_lengths, k.shape[1]),
         return_lse=True,
     )
     leading = jnp.shape(query)[:-1]

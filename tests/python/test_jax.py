@@ -141,7 +141,7 @@ def test_seeds_and_keys(backend, devices):
         dropped()
 
 
-@pytest.mark.parametrize("name", ["causal", "window", "lengths", "no batch"])
+@pytest.mark.parametrize("name", ["causal", "window", "lengths", "long lengths", "no batch"])
 def test_dot_product_attention(backend, devices, name):
     from exattn.jax import dot_product_attention
 
@@ -150,6 +150,7 @@ def test_dot_product_attention(backend, devices, name):
         "causal": {"is_causal": True, "scale": 0.3},
         "window": {"local_window_size": (5, 2), "mask": jnp.arange(50)[None, None, None] % 3 > 0},
         "lengths": {"query_seq_lengths": jnp.array([37, 20]), "key_value_seq_lengths": jnp.array([9, 50])},
+        "long lengths": {"query_seq_lengths": jnp.array([38, -1]), "key_value_seq_lengths": jnp.array([99, 50])},
         "no batch": {"local_window_size": 3, "scale": jnp.float32(0.25), "return_residual": True},
     }[name]
     inputs = [x[0] for x in inputs] if name == "no batch" else inputs
@@ -177,6 +178,7 @@ def test_mistakes_are_raised_while_tracing(backend, devices):
     q = jnp.ones((1, 4, 2, 8))
     for error, cause, call in (
         (ValueError, "^scale", lambda q: dot_product_attention(q, q, q, scale=q[0, 0, 0])),
+        (TypeError, "^local_window", lambda q: dot_product_attention(q, q, q, local_window_size=(q.argmax(), 0))),
         (ValueError, "^k ", lambda q: exattn.attention(q, q[..., :4], q)),
         (TypeError, "^scale", lambda q: exattn.attention(q, q, q, scale=q[0, 0, 0, 0])),
         (ValueError, "^out", lambda q: exattn.attention(q, q, q, out=q)),
