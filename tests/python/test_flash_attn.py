@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -285,3 +286,60 @@ def test_successive_calls_drop_different_weights(backend):
     call = partial(flash_attn.flash_attn_func, q, q, q, 0.5, return_attn_probs=True)
     first, second = (call()[2][..., :64, :64] < 0 for _ in range(2))
     assert 0.45 < (first != second).float().mean() < 0.55
+
+
+TABLE = torch.tensor([[0], [1]])
+
+
+@pytest.mark.parametrize("appends", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value", "others"),
+    [
+        *(("cache_leftpad", torch.tensor(x), {}) for x in ([1, 2, 3], [1], [-4, 0], [0, 99], [0.0, 1.0])),
+        *(("cache_batch_idx", torch.tensor(x), {"block_table": TABLE}) for x in ([-1, 0], [0, 2])),
+        ("cache_batch_idx", torch.tensor([-1, 0]), {}),
+        *(("block_table", x, {}) for x in (TABLE[:, 0], TABLE[:1], [[0], [1]])),
+        *(("cache_seqlens", x, {}) for x in (3.5, [3, 4], -1, torch.tensor([-1, 3]), torch.tensor([3.0, 3.0]))),
+        *(
+            ("window_size", x, {})
+            for x in (None, 3, (None, 0), (2.7, 0), torch.ones(2), torch.ones(2).int().to("meta"))
+        ),
+        ("softcap", None, {}),
+    ],
+)
+def test_bad_arguments_are_named_before_the_cache_is_written(name, value, others, appends):
+    q, cache = torch.ones(2, 3, 2, 16), torch.zeros(2, 8, 2, 16)
+    with pytest.raises((TypeError, ValueError), match=name):
+        flash_attn.flash_attn_with_kvcache(
+            q, cache, cache, *[q, q] * appends, **{"cache_seqlens": 4, name: value}, **others
+        )
+    assert not cache.any()
+
+
+def test_what_would_mean_something_else_to_exattn_is_refused():
+    q, offsets = torch.randn(2, 3, 2, 16), torch.tensor([0, 3])
+    for name, call in {
+        "softcap": partial(flash_attn.flash_attn_func, q, q, q, softcap=float("nan")),
+        "cu_seqlens_k": partial(flash_attn.flash_attn_varlen_func, *[q[0]] * 3, offsets, None, 3, 3),
+        "cu_seqlens_q": partial(flash_attn.flash_attn_varlen_func, q, q, q, None, None, 3, 3),
+        "qv": partial(flash_attn_3.flash_attn_func, q[..., :8], q, q[..., :8], qv=q),
+        "attention_chunk": partial(flash_attn_3.flash_attn_func, q, q, q, attention_chunk=2.5),
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=f"^{name}"):
+            call()
+
+
+@pytest.mark.parametrize("window", [[2, 0], torch.tensor([2, 0]), (torch.tensor(2), 0), np.array([2, 0])])
+def test_a_window_may_be_any_pair_of_integers(window):
+    call = partial(flash_attn.flash_attn_func, *torch.randn(3, 1, 6, 2, 16))
+    assert torch.equal(call(window_size=window), call(window_size=(2, 0)))
+
+
+def test_the_checks_compile():
+    def step(q, cache, lengths, index, table):
+        options = {"cache_seqlens": lengths, "cache_batch_idx": index, "cache_leftpad": index, "block_table": table}
+        options |= {"window_size": (q.shape[1], 0), "softcap": 2.0, "softmax_scale": 1 / np.sqrt(16)}
+        return flash_attn.flash_attn_with_kvcache(q, cache, cache, **options)
+
+    inputs = torch.randn(2, 3, 2, 16), torch.randn(2, 8, 2, 16), torch.tensor([5, 8]), torch.tensor([1, 0]), TABLE
+    assert torch.equal(torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)(*inputs), step(*inputs))

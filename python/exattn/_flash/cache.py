@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from exattn._encoding import append
+from exattn._flash.checks import check_indices, check_range, number
 from exattn._flash.options import Options, places
 
 
@@ -22,7 +23,9 @@ class Cache(NamedTuple):
     v: Tensor
     lengths: int | Tensor | None
     batch_index: Tensor | None
+    leftpad: Tensor | None
     table: Tensor | None
+    table_name: str
 
 
 def _floating(x: Tensor) -> Tensor:
@@ -62,6 +65,28 @@ def _refuse_overflow(lengths: Tensor, capacity: int) -> None:
         )
 
 
+def _pages(cache: Cache, q: Tensor, batch: int, is_packed: bool) -> Tensor | None:
+    """A row for each sequence. Rows of a plain cache are picked as pages, one to a sequence, so that none is copied."""
+    table, index = cache.table, cache.batch_index
+    if table is not None:
+        check_indices(cache.table_name, table, q, batch if index is None else None, rank=2)
+    if index is None:
+        return torch.arange(batch, device=q.device)[:, None] if table is None and is_packed else table
+    check_indices("cache_batch_idx", index, q, batch)
+    last = (cache.k if table is None else table).shape[0] - 1
+    check_range("cache_batch_idx", index, last, f"the last row of {'k_cache' if table is None else cache.table_name}")
+    if table is None:
+        return index[:, None]
+    inside = index.clamp(0, last)  # on a GPU, a bad index gets no pages, and never another sequence's
+    return table[inside].where((inside == index)[:, None], -1)
+
+
+def _check_leftpad(leftpad: Tensor | None, q: Tensor, lengths: Tensor) -> None:
+    if leftpad is not None:
+        check_indices("cache_leftpad", leftpad, q, lengths.shape[0])
+        check_range("cache_leftpad", leftpad, lengths, "the length of its sequence")
+
+
 def update(
     cache: Cache,
     q: Tensor,
@@ -74,28 +99,28 @@ def update(
     """Appends k and v. Returns q with its rotary embedding, and the keywords with which it reads the cache."""
     if cache.k.ndim != 4:
         raise ValueError(f"k_cache has rank {cache.k.ndim}; it must have rank 4")
+    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k_new", cu_seqlens_new)):
+        if offsets is not None:
+            check_indices(name, offsets, q)
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    table, lengths = cache.table, cache.lengths
-    if cache.batch_index is not None and cache.batch_index.shape != (batch,):
-        raise ValueError(f"cache_batch_idx has shape {tuple(cache.batch_index.shape)}; it must have shape ({batch},)")
-    # Rows of a plain cache are picked as pages, one to a sequence, so that none is copied.
-    if cache.batch_index is not None:
-        table = cache.batch_index[:, None] if table is None else table[cache.batch_index]
-    elif table is None and cu_seqlens_q is not None:
-        table = torch.arange(batch, device=q.device)[:, None]
+    table, lengths = _pages(cache, q, batch, cu_seqlens_q is not None), cache.lengths
     capacity = cache.k.shape[1] * (1 if table is None else table.shape[1])
     if lengths is None and (k is not None or v is not None):
         raise ValueError("k and v are given without cache_seqlens, which says where to append them")
     if not isinstance(lengths, Tensor):
-        lengths = torch.full((batch,), capacity if lengths is None else lengths, dtype=torch.int32, device=q.device)
-    if lengths.shape != (batch,):
-        raise ValueError(f"cache_seqlens has shape {tuple(lengths.shape)}; it must have shape ({batch},)")
+        length = capacity if lengths is None else number("cache_seqlens", lengths, int)
+        if not 0 <= length < 2**30:
+            raise ValueError(f"cache_seqlens is {length}; it must lie in [0, 2^30)")
+        lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
+    check_indices("cache_seqlens", lengths, q, batch)
     turns = rotary.cos is not None or rotary.sin is not None
 
     if k is None or v is None:
         if k is not v or turns:
             raise ValueError("k or v is missing; each of them, and rotary_cos and rotary_sin, needs both")
         _refuse_overflow(lengths, capacity)
+        check_range("cache_seqlens", lengths, capacity, "what the cache holds")
+        _check_leftpad(cache.leftpad, q, lengths)
         return q, {"kv_lengths": lengths, "page_table": table}
 
     new_batch = k.shape[0] if cu_seqlens_new is None else cu_seqlens_new.shape[0] - 1
@@ -103,12 +128,15 @@ def update(
         raise ValueError(f"k holds {new_batch} sequences; it must hold {batch}, as q does")
     grown = lengths + (k.shape[1] if cu_seqlens_new is None else cu_seqlens_new.diff())
     _refuse_overflow(grown, capacity)
+    check_range("cache_seqlens", lengths, capacity, "what the cache holds")
+    _check_leftpad(cache.leftpad, q, grown)
     sequence, index = places(k, cu_seqlens_new)
     slots, turning = _slots(cache.k, table, sequence, lengths[sequence] + index), {}
     if cu_seqlens_new is not None:
         slots = slots.where(cu_seqlens_new[sequence] + index < cu_seqlens_new[-1], -1)
     if turns:
         starts = lengths if rotary.starts is None else rotary.starts
+        check_indices("rotary_seqlens", starts, q, batch)
         turning = _turning(rotary, starts[sequence] + index)
         sequence, index = places(q, cu_seqlens_q)
         q = _turned(q, turning | {"positions": starts[sequence] + index if rotary.moves_queries else starts[sequence]})

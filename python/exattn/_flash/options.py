@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from exattn._flash.checks import number
+
 Options = dict[str, Any]
 
 
 def score_options(scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> Options:
-    if len(window_size) != 2:
+    if not hasattr(window_size, "__len__") or getattr(window_size, "ndim", 1) != 1 or len(window_size) != 2:
         raise ValueError(f"window_size is {window_size}; it must be a pair, (left, right)")
-    left, right = (max(int(side), -1) for side in window_size)  # callers also pass a tensor of two
-    window = None if left == right == -1 else (left, right)
-    return {"scale": scale, "causal": causal, "window": window, "softcap": softcap if softcap > 0 else None}
+    left, right = (max(number("a side of window_size", side, int), -1) for side in window_size)
+    window, softcap = None if left == right == -1 else (left, right), number("softcap", softcap)
+    # NaN goes on to C, which refuses it.
+    return {"scale": scale, "causal": causal, "window": window, "softcap": None if softcap <= 0 else softcap}
 
 
 def places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -28,6 +31,7 @@ def places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def key_range(q: Tensor, k: Tensor, options: Options, leftpad: Tensor | None, chunk: int) -> Options:
     """For padding on the left of the keys, and for chunks, which count from the first real key."""
+    chunk = number("attention_chunk", chunk, int)
     if leftpad is None and chunk <= 0:
         return {}
     sequence, index = places(q, options.get("cu_seqlens"))

@@ -28,6 +28,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options)
     size, values = q.shape[-1], v.shape[-1]
     results: Any
     if qv is not None:
+        if qv.shape != (shape := (*q.shape[:-1], values)):
+            raise ValueError(f"qv has shape {tuple(qv.shape)}; it must have q's rows and v's head size, {shape}")
+        if qv.dtype != q.dtype:
+            raise TypeError(f"qv has type {qv.dtype}; it must have that of q, {q.dtype}")
         latent = _latent(k, v)
         results = attention(torch.cat([qv, q], -1), latent, latent[..., :values], return_lse=True, **options)
     elif values > _WIDEST and size <= _WIDEST and not options.get("dropout"):

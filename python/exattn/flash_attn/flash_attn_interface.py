@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from exattn._flash.cache import Cache, Rotary, update
+from exattn._flash.checks import check_indices, check_range
 from exattn._flash.forward_only import forward_only
 from exattn._flash.options import Options, key_range, score_options
 from exattn._flash.sizes import attend
@@ -38,6 +39,9 @@ def _options(
 def _packing(
     cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, block_table: Tensor | None = None, seqused_k: Tensor | None = None
 ) -> Options:
+    # To exattn.attention, None would mean a call that is not packed, or keys that are packed as the queries are.
+    if cu_seqlens_q is None or (cu_seqlens_k is None and (block_table is None or seqused_k is None)):
+        raise TypeError(f"cu_seqlens_{'q' if cu_seqlens_q is None else 'k'} is None; it must be a tensor of offsets")
     if block_table is None:
         return {"cu_seqlens": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "kv_lengths": seqused_k}
     lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
@@ -224,8 +228,9 @@ def flash_attn_with_kvcache(
     rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, None, causal or options["window"] is not None)
     if cache_batch_idx is None and block_table is None and k_cache.shape[0] > q.shape[0]:
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]  # the original reads the first sequences
+    cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table")
     with torch.no_grad():
-        q, reading = update(Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table), q, k, v, rotary)
+        q, reading = update(cache, q, k, v, rotary)
         out, lse = attend(q, k_cache, v_cache, None, options | reading | key_range(q, k_cache, {}, cache_leftpad, 0))
     return (out, _their_lse(lse)) if return_softmax_lse else out
 
@@ -274,6 +279,10 @@ def _flash_attn_varlen_forward(
     window = window_size_left, window_size_right
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
     options |= _packing(cu_seqlens_q, cu_seqlens_k, block_table, seqused_k)
+    if leftpad_k is not None:
+        check_indices("leftpad_k", leftpad_k, q, cu_seqlens_q.shape[0] - 1)
+        lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+        check_range("leftpad_k", leftpad_k, lengths, "the length of its sequence")
     options |= key_range(q, k, options, leftpad_k, 0)
     with torch.no_grad():
         return _forward(q, k, v, options, (max_seqlen_q, max_seqlen_k) if return_softmax else None)

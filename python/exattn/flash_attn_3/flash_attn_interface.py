@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from exattn._flash.cache import Cache, Rotary, update
+from exattn._flash.checks import number
 from exattn._flash.forward_only import forward_only
 from exattn._flash.options import Options, key_range, places, score_options
 from exattn._flash.sizes import attend
@@ -200,10 +201,10 @@ def flash_attn_with_kvcache(
     options = score_options(softmax_scale, causal, window_size, softcap)
     if cu_seqlens_q is not None:
         options["cu_seqlens"] = cu_seqlens_q
-    is_local = causal or options["window"] is not None or attention_chunk > 0
+    is_local = causal or options["window"] is not None or number("attention_chunk", attention_chunk, int) > 0
     rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, is_local)
     cache, descales = (
-        Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, page_table),
+        Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table"),
         (q_descale, k_descale, v_descale),
     )
     with torch.no_grad():
