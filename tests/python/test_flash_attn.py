@@ -214,6 +214,13 @@ def test_combine_more_parts_than_one_merge_takes(backend):
     torch.testing.assert_close((out, lse), ((lses.softmax(0)[..., None] * outs).sum(0), lses.logsumexp(0)))
 
 
+def test_combine_refuses_a_result_of_integers():
+    outs, lses = torch.randn(2, 1, 3, 4, 8), torch.randn(2, 1, 3, 4)
+    for name, value in (("out", outs[0].int()), ("out_dtype", torch.int32)):
+        with pytest.raises(TypeError, match=f"{name} has type torch.int32"):
+            flash_attn_3.flash_attn_combine(outs, lses, **{name: value})
+
+
 def test_a_cache_with_more_sequences_than_the_queries():
     (q, k, v), caches = torch.randn(3, 2, 3, 2, 16), torch.zeros(2, 4, 8, 2, 16)
     out = flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=0)

@@ -217,6 +217,9 @@ def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Merges (splits, batch, sequence, heads, head size) by the LSEs, (splits, batch, sequence, heads)."""
+    for name, dtype in (("out", getattr(out, "dtype", None)), ("out_dtype", out_dtype)):
+        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise TypeError(f"{name} has type {dtype}; it must be float32, bfloat16 or float16")
     parts = list(zip(out_partial, lse_partial.mT, strict=True))
     merged, lse = merge([part[0] for part in parts[:_MOST_PARTS]], [part[1] for part in parts[:_MOST_PARTS]])
     for first in range(_MOST_PARTS, len(parts), _MOST_PARTS - 1):
