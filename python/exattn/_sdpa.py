@@ -102,13 +102,23 @@ def _leading_shape(q: Any, k: Any, v: Any, enable_gqa: bool) -> tuple[int, ...]:
     return tuple(leading)
 
 
+def _check_batch_axes(mask: Array, batch: list[int]) -> None:
+    if mask.ndim > len(batch) + 3:
+        raise ValueError(f"attn_mask has rank {mask.ndim}; it must have at most {len(batch) + 3}")
+    if any(own != 1 and own != size for own, size in zip(mask.shape[:-3][::-1], batch[::-1], strict=False)):
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}; its axes before the heads must broadcast to {tuple(batch)}"
+        )
+
+
 def _four_axes(leading: tuple[int, ...], query: Array, key: Array, value: Array, *masks: Array | None) -> list[Any]:
     """Joins the axes before the heads into one batch axis."""
     *batch, heads = leading or (1,)
+    for mask in masks:
+        if mask is not None:
+            _check_batch_axes(mask, batch)
 
     def joined(tensor: Array, own_heads: int | None) -> Array:
-        if tensor.ndim > len(batch) + 3:
-            raise ValueError(f"attn_mask has rank {tensor.ndim}; it must have at most {len(batch) + 3}")
         tensor = tensor[(None,) * (len(batch) + 3 - tensor.ndim)]
         if own_heads is None and math.prod(tensor.shape[:-3]) == 1:
             return tensor.reshape(tensor.shape[-3:])

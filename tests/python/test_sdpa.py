@@ -71,6 +71,9 @@ def test_what_pytorch_refuses_or_exattn_lacks_is_named():
         exattn.scaled_dot_product_attention(q, k[0, 0, 0], k)
     with pytest.raises(ValueError, match="dropout"):
         exattn.scaled_dot_product_attention(q, q, q, dropout_p=1.0)
+    for shape in ((3, 4, 9, 9), (2, 1, 1, 9, 9), (1, 1, 1, 1, 9, 9)):
+        with pytest.raises(ValueError, match=r"^attn_mask has"):
+            exattn.scaled_dot_product_attention(q[None], q[None], q[None], torch.zeros(shape))
     nested = torch.nested.nested_tensor([q[0, 0], q[0, 0, :3]], layout=torch.jagged)
     with pytest.raises(NotImplementedError, match="nested"):
         exattn.scaled_dot_product_attention(nested, nested, nested)
