@@ -55,7 +55,8 @@ INLINE int value_of_register(int i) { return i / 4 * 4 + i % 2 * 2 + i / 2 % 2; 
 INLINE void add_weighted_floats(float *sums, const float *weights, Tile box) {
     UNROLLED_FOR (int k = 0; k < WIDTH / 8; k += 2) {
         uint32_t a[1][2][4];
-        UNROLLED_FOR (int i = 0; i < 8; i++) a[0][i / 4][i % 4] = __float_as_uint(weights[4 * k + value_of_register(i)]);
+        UNROLLED_FOR (int i = 0; i < 8; i++)
+            a[0][i / 4][i % 4] = __float_as_uint(weights[4 * k + value_of_register(i)]);
         add_across(sums, a, 1, right_factor(box, true, 0), BOX_ELEMENTS / 16, k);
     }
 }
