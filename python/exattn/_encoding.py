@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from exattn import _native
-from exattn._framework import Array, framework_of
+from exattn._framework import Array, framework_of, plain_number
 from exattn._problem import layout_number, refuse_gradients, scale_fields
 
 _EIGHT_BITS = ("float8_e4m3fn", "float8_e5m2", "int8")
@@ -86,7 +86,7 @@ def quantize(
     prefix = _type_name(framework.float32).removesuffix("float32")
     if _type_name(dtype) not in [prefix + name for name in _EIGHT_BITS]:
         raise TypeError(f"dtype is {dtype!r}; it must be the framework's float8_e4m3fn, float8_e5m2 or int8")
-    scales = framework.empty(x, _scales_shape(tuple(x.shape), per, number), framework.float32)
+    scales = framework.empty(x, _scales_shape(tuple(x.shape), plain_number(per), number), framework.float32)
     out = framework.empty(x, x.shape, dtype)
     framework.quantize(x, out, scales, number, hadamard)
     return out, scales

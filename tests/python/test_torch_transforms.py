@@ -368,3 +368,11 @@ def test_numpy_scalars_compile(name, fullgraph):
         value = {"offset": number, "window": (number, 0)}.get(name, 1 / np.sqrt(number))
         options = {"causal": True, name: value}
         assert_equal(compiled(q, k, k, **options), exattn.attention(q, k, k, **options))
+
+
+def test_a_block_of_scales_may_be_a_numpy_integer():
+    x = torch.randn(1, 6, 2, 16)
+    for quantize in (exattn.quantize, torch.compile(exattn.quantize, backend="aot_eager")):
+        results = quantize(x, torch.int8, per=np.int64(4))
+        for result, expected in zip(results, exattn.quantize(x, torch.int8, per=4), strict=True):
+            assert_equal(result, expected)
