@@ -142,7 +142,7 @@ static void test_replays(void) {
 }
 
 // As the benchmark's group `traffic` measured them on an H200. From 65,536 tokens on, the counters differ much between
-// runs. docs/long-contexts.md lists the model's misses.
+// runs, and the middle of their range stands here. docs/long-contexts.md lists the model's misses.
 static void test_counters_of_the_backward_pass(void) {
     static const struct {
         Sizes sizes;
@@ -150,7 +150,7 @@ static void test_counters_of_the_backward_pass(void) {
     } all[] = {
         {{16, 1024, 1024, 16, 16, 128, -1, 0}, 739},    {{1, 16384, 16384, 16, 16, 128, -1, 0}, 2100},
         {{4, 4096, 4096, 16, 16, 128, -1, -1}, 1407},   {{2, 8192, 8192, 32, 8, 128, -1, 0}, 3394},
-        {{1, 65536, 65536, 4, 1, 128, -1, 0}, 6571},    {{1, 131072, 131072, 1, 1, 128, -1, -1}, 2851},
+        {{1, 65536, 65536, 4, 1, 128, -1, 0}, 5674},    {{1, 131072, 131072, 1, 1, 128, -1, -1}, 3313},
         {{1, 16384, 16384, 16, 16, 128, 1024, 0}, 925}, {{1, 16384, 16384, 16, 16, 128, -1, -1}, 2334},
         {{1, 8192, 8192, 32, 8, 128, -1, -1}, 938},     {{4, 4096, 4096, 32, 32, 64, -1, 0}, 817},
         {{4, 4096, 4096, 8, 8, 256, -1, 0}, 1062},
