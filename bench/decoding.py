@@ -93,6 +93,19 @@ def narrow_caches(machine: Machine, rounds: int) -> None:
     compare(machine, rounds, f"8 bits b{batch} n{keys}", calls)
 
 
+def prefills(machine: Machine, rounds: int) -> None:
+    tokens = 512 if machine.device == "cpu" else 8192
+    plain, table = {name: machine.normal(1, tokens, 8, 128) for name in "kv"}, shuffled_table(machine, 1, tokens)
+    common = {"q": machine.normal(1, tokens, 32, 128), "kv_lengths": lengths(machine, tokens), "causal": True}
+    caches = {
+        "plain": plain,
+        f"pages of {PAGE}": {name: paged(x, table) for name, x in plain.items()} | {"page_table": table},
+        "e4m3": {name: x.to(torch.float8_e4m3fn) for name, x in plain.items()},
+    }
+    calls = {name: (2 * cache["k"].nbytes, common | cache) for name, cache in caches.items()}
+    compare(machine, rounds, f"prefill n{tokens}", calls)
+
+
 def unaligned_caches(machine: Machine, rounds: int) -> None:
     keys = 1024 if machine.device == "cpu" else 8192
 
@@ -149,5 +162,5 @@ def invariance(machine: Machine, rounds: int) -> None:
 
 def report(machine: Machine, rounds: int) -> None:
     """What no peer offers. Each line ends with its speed over that of the first line under its title."""
-    for part in (narrow_caches, unaligned_caches, latent_caches, mixed_batches, invariance):
+    for part in (narrow_caches, prefills, unaligned_caches, latent_caches, mixed_batches, invariance):
         part(machine, rounds)
