@@ -103,7 +103,7 @@ endmacro()
 # Builds one row, for the `type` that its caller has set.
 macro(portable_variant source head_size kind queries keys kilobytes)
     read_switches(portable_switches ${source} ${head_size} ${kind} ${queries} ${keys} ${ARGN})
-    string(APPEND switches ", PORTABLE = 1, VALUE_SIZE = 0, SHARED_BYTES = ${kilobytes} * 1024")
+    string(APPEND switches ", PORTABLE = 1, VALUE_SIZE = 0, READS_EARLY = 0, SHARED_BYTES = ${kilobytes} * 1024")
     set(faults "${serialized}")
     add_row(portable_${source}_${type}_d${head_size}_${kind}_${queries}x${keys} portable ${source} ${type}
         "${head_size}, ${queries}, ${keys}, 32 * ${WARPS}, ${RESIDENTS}, ${KIND}_KIND, ${LOADER}, 0, true, ${kilobytes} * 1024")

@@ -6,28 +6,40 @@
 # loop. To that, the capped kind adds a soft cap and the dropped kind dropout. The general kind tests every score option
 # at run time, and serves wherever another kind has no row. The switches, with their defaults:
 set(default_switches
-    VALUE_SIZE=0  # if it is less than the head size
-    GROUPS=2      # consumer warpgroups
-    RESIDENTS=1   # blocks on a multiprocessor
-    Q_STAGES=1    # buffers for Q, and in the backward pass for dO
+    VALUE_SIZE=0   # if it is less than the head size
+    GROUPS=2       # consumer warpgroups
+    RESIDENTS=1    # blocks on a multiprocessor
+    Q_STAGES=1     # buffers for Q, and in the backward pass for dO
     K_STAGES=2
     V_STAGES=2
-    HELD_PIECES=0 # 16-column pieces of the tile that stays (Q, or K and V) that are kept in registers
-    TURNS=1       # warpgroups take turns at the tensor cores
-    LATE_GUARD=0  # skip the row maximum, and mend the rare block whose weights came out too large
+    HELD_PIECES=0  # 16-column pieces of the tile that stays (Q, or K and V) that are kept in registers
+    TURNS=1        # warpgroups take turns at the tensor cores
+    CAPS_IN_TURN=0 # if not 0, a turn lasts until a thread has taken so many of its soft cap's tanh
+    LATE_GUARD=0   # skip the row maximum, and mend the rare block whose weights came out too large
+    PACK_AFTER=0   # if not 0, P V is awaited after so many of a thread's weights, and the rest are rounded as they come
+    WRITERS=2      # warps that add dQ to its sums
+    READS_EARLY=0  # read a backward step's flags and statistics ahead of the products, which starve shared memory
     # TMA_LOADER: the copy engine. GATHER_LOADER: warps that follow pages and widen 8 bits. FP8_LOADER: e4m3 Q and K go
     # to the tensor cores as they are and warps widen V; such a row is built once. DIRECT_LOADER and BYTE_LOADER:
     # each warp loads 16-bit or 8-bit rows straight into its registers.
     LOADER=TMA_LOADER
 )
 
+# Some kinds of the next rows have switches of their own. A soft cap is 6 to 11% faster with longer turns.
+set(forward_64_capped TURNS=1 CAPS_IN_TURN=48)
+set(forward_128_capped CAPS_IN_TURN=56)
+# Early rounding gains 2 to 5% where it is set. It loses at head sizes 64 and 96, and in the plain kind at 128.
+set(forward_128_masked PACK_AFTER=32)
+set(forward_80 PACK_AFTER=32)
+# Adding to dQ and releasing it takes a writer nearly a whole step. A third gains 4% in long walks, but not at size 64.
+set(backward_128_plain WRITERS=3 READS_EARLY=1 TURNS=1)
 foreach(kind plain masked capped dropped)
     # 128 keys are the most whose scores fit the registers beside Q and the output.
-    variant(forward 64 ${kind} 128 128 LATE_GUARD=1 HELD_PIECES=4 K_STAGES=4 V_STAGES=4 TURNS=0)
-    variant(forward 128 ${kind} 128 128 LATE_GUARD=1 HELD_PIECES=8 K_STAGES=3)
+    variant(forward 64 ${kind} 128 128 LATE_GUARD=1 HELD_PIECES=4 K_STAGES=4 V_STAGES=4 TURNS=0 ${forward_64_${kind}})
+    variant(forward 128 ${kind} 128 128 LATE_GUARD=1 HELD_PIECES=8 K_STAGES=3 ${forward_128_${kind}})
     # As many rows as make a warpgroup's dQ 64 x 64. Shared memory is then full.
     variant(backward_fused 64 ${kind} 128 128 Q_STAGES=2 TURNS=0)
-    variant(backward_fused 128 ${kind} 64 128 Q_STAGES=2 TURNS=0)
+    variant(backward_fused 128 ${kind} 64 128 Q_STAGES=2 TURNS=0 ${backward_128_${kind}})
 endforeach()
 # At this head size the exponentials take as long as the products, and a third warpgroup hides them better.
 variant(forward 64 plain 192 128 LATE_GUARD=1 GROUPS=3 Q_STAGES=2 K_STAGES=4 V_STAGES=3)
@@ -35,11 +47,11 @@ variant(forward 64 plain 192 128 LATE_GUARD=1 GROUPS=3 Q_STAGES=2 K_STAGES=4 V_S
 # Sizes between the powers of two keep the tiles of 128, and multiply fewer of their columns.
 foreach(size 80 96)
     math(EXPR pieces "${size} / 16")
-    variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_PIECES=${pieces} K_STAGES=3)
+    variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_PIECES=${pieces} K_STAGES=3 ${forward_${size}})
     variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0)
 endforeach()
 # Q, two buffers of K and two of V fill shared memory. dK and dV together are too large for one sweep.
-variant(forward 192 plain 128 128 VALUE_SIZE=128 LATE_GUARD=1)
+variant(forward 192 plain 128 128 VALUE_SIZE=128 LATE_GUARD=1 PACK_AFTER=32)
 variant(backward_keys 192 plain 64 64 VALUE_SIZE=128 Q_STAGES=2 K_STAGES=1 TURNS=0 HELD_PIECES=8)
 variant(backward_queries 192 plain 128 64 VALUE_SIZE=128 K_STAGES=3 V_STAGES=3)
 

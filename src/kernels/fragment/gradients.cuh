@@ -5,7 +5,15 @@
 
 // A statistic is given for each of the fragment's WIDTH rows in shared memory if KEYS_DOWN, else for this thread's two.
 INLINE const float *my_statistics(const float *statistics) {
-    return KEYS_DOWN ? statistics + first_position() : statistics;
+    return KEYS_DOWN && !READS_EARLY ? statistics + first_position() : statistics;
+}
+
+// Under READS_EARLY, copies this thread's to registers, at the same distances. Returns where they now are.
+INLINE const float *hold_statistics(const float *statistics, float2 *held) {
+    if (!READS_EARLY) return statistics;
+    const float *mine = statistics + first_position();
+    UNROLLED_FOR (int i = 0; i < WIDTH; i += 8) held[i / 2] = *(const float2 *)(mine + i);
+    return (const float *)held;
 }
 
 INLINE float statistic_of(const float *mine, int i) {

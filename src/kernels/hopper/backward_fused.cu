@@ -12,6 +12,9 @@ enum {
     HALF_FLOATS = 64 * 64, // a warpgroup's dQ: half of the columns, or at one box of columns half of the rows
     HALF_BYTES = HALF_FLOATS * sizeof(float),
 };
+// A job is one such half of one step. With a spare writer, jobs go round the writers, and so their buffers pass from
+// thread to thread. They count modulo two rounds, which gives a barrier and its parity.
+enum { ROTATES = WRITERS > GROUPS, ROUND = GROUPS * WRITERS };
 static_assert(FUSED && GROUPS == 2 && QUERY_BOXES * BOXES == 2, "each warpgroup computes 64 x 64 of dQ");
 static_assert((int)VALUES == D, "dK and dV have the same size");
 
@@ -19,7 +22,7 @@ typedef struct {
     KeyTiles tiles;
     char ds[2][QUERY_BOXES][KEY_BOX_BYTES];
     char dq[CONSUMER_WARPS][HALF_BYTES / 4]; // in the order of the registers
-    Barrier ds_full[2], ds_free[2], dq_full[GROUPS], dq_free[GROUPS];
+    Barrier ds_full[2], ds_free[2], dq_full[GROUPS], dq_free[GROUPS], dq_sent[ROUND];
 } Shared;
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
@@ -40,39 +43,59 @@ INLINE void send_dq(float *sums, uint32_t buffer, int group, bool opens) {
     }
 }
 
-// One thread for each consumer warpgroup moves its half of dQ between shared and global memory.
-INLINE void write_dq(const Arguments *a, int group) {
+INLINE void await_buffer(uint32_t job) {
+    uint32_t before = (job + 2 * ROUND - GROUPS) % (2 * ROUND);
+    if (ROTATES) barrier_wait(&OWN->dq_sent[before % ROUND], before / ROUND);
+}
+
+INLINE void pass_buffer(uint32_t job) {
+    AWAIT_STORES_READ(0);
+    if (ROTATES) barrier_arrive(&OWN->dq_sent[job % ROUND]);
+}
+
+// Moves a job's dQ between shared and global memory.
+INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uint32_t n, int job) {
+    int group = ROTATES ? job % GROUPS : job;
     uint32_t buffer = shared_address(OWN->dq[4 * group]);
-    for (uint32_t n = 0;; n++) {
+    int64_t half = 2 * (int64_t)step->slot + group;
+    float *sums = a->work.slots.dq_sums + half * HALF_FLOATS;
+    uint32_t *turn = a->work.slots.turns + half;
+    bool opens = flags & STEP_OPENS_DQ, closes = flags & STEP_CLOSES_DQ;
+    await_buffer(job);
+    if (opens || !closes) barrier_arrive(&OWN->dq_free[group]);
+    if (!opens) {
+        await_count(turn, step->turn);
+        fence_global();
+        if (closes) {
+            barrier_expect(&OWN->dq_free[group], HALF_BYTES);
+            load_bytes(buffer, sums, HALF_BYTES, &OWN->dq_free[group]);
+        }
+    }
+    barrier_wait(&OWN->dq_full[group], n & 1);
+    if (ROTATES) fence_shared(); // for the consumers, who have less time
+    if (closes) {
+        if (a->work.problem.dq.type != EXA_FLOAT32)
+            ROLLED_FOR (int warp = 4 * group; warp < 4 * group + 4; warp++)
+                store_tile_box(&a->dq, dq_slab(step, warp), dq_box(warp), shared_address(OWN->dq[warp]));
+        commit_stores();
+        return pass_buffer(job);
+    }
+    send_dq(sums, buffer, group, opens);
+    commit_stores();
+    if (ROTATES) pass_buffer(job);
+    await_stores_written();
+    store_release(turn, flags >> STEP_FLAG_BITS);
+}
+
+// One thread of each writing warp. `place` is where a step lies in the two rounds.
+INLINE void write_dq(const Arguments *a, int writer) {
+    for (uint32_t n = 0, place = 0, job = writer;; n++, place = (place + 1) % ROUND) {
         const Step *step = await_step(&TILES->queues, n);
         uint32_t flags = step->flags;
         if (flags & STEP_END) return;
-        int64_t half = 2 * (int64_t)step->slot + group;
-        float *sums = a->work.slots.dq_sums + half * HALF_FLOATS;
-        uint32_t *turn = a->work.slots.turns + half;
-        bool opens = flags & STEP_OPENS_DQ, closes = flags & STEP_CLOSES_DQ;
-        if (opens || !closes) barrier_arrive(&OWN->dq_free[group]);
-        if (!opens) {
-            await_count(turn, step->turn);
-            fence_global();
-            if (closes) {
-                barrier_expect(&OWN->dq_free[group], HALF_BYTES);
-                load_bytes(buffer, sums, HALF_BYTES, &OWN->dq_free[group]);
-            }
-        }
-        barrier_wait(&OWN->dq_full[group], n & 1);
-        if (closes) {
-            if (a->work.problem.dq.type != EXA_FLOAT32)
-                ROLLED_FOR (int warp = 4 * group; warp < 4 * group + 4; warp++)
-                    store_tile_box(&a->dq, dq_slab(step, warp), dq_box(warp), shared_address(OWN->dq[warp]));
-            commit_stores();
-            AWAIT_STORES_READ(0);
-            continue;
-        }
-        send_dq(sums, buffer, group, opens);
-        commit_stores();
-        await_stores_written();
-        store_release(turn, flags >> STEP_FLAG_BITS);
+        if (ROTATES && job / GROUPS != place) continue;
+        write_half(a, step, flags, n, job);
+        if (ROTATES) job = (job + WRITERS) % (2 * ROUND);
     }
 }
 
@@ -126,7 +149,7 @@ INLINE void hand_over_dq(const Consumer *c, const Problem *p, float *dq) {
         UNROLLED_FOR (int i = 0; i < 8; i++)
             if (512 * i < LAST_DQ_BYTES || c->at.warp < 4)
                 mine[32 * i] = make_float4(dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]);
-    fence_shared();
+    if (!ROTATES) fence_shared();
     __syncwarp();
     release(&OWN->dq_full[c->at.warp / 4]);
 }
@@ -137,32 +160,38 @@ INLINE void step(Consumer *c, const Work *work, bool add) {
     uint32_t weights[SCORES / 2], ds[SCORES / 2];
     const char *q = TILES->rows[at->rows.stage][0], *d_out = TILES->rows[at->rows.stage][1];
     const float *lse = TILES->statistics[at->rows.stage][0], *delta = TILES->statistics[at->rows.stage][1];
+    float2 held[2][WIDTH / 2];
     Early early;
 
     await_rows(at);
+    uint32_t early_flags = step_at(at->step)->flags;
+    lse = hold_statistics(lse, held[0]);
     take_turn(at->warp);
     mma_fence();
     issue_scores(s, PIECES, TILES->k[at->item % 2], at->warp / 4 * 64, NULL, 0, q);
     issue_scores(dp, PIECES, TILES->v, at->warp / 4 * 64, NULL, 0, d_out);
     pass_turn(at->warp);
-    read_flags(at);
+    if (READS_EARLY) at->flags = uniform(early_flags);
+    else read_flags(at);
     Bits visible = visible_bits(&work->problem, corner_at(at), at->flags & STEP_EDGE);
     start_early(work, corner_at(at), &early);
 
     MMA_WAIT(1);
     pin(s, SCORES);
     start_gradients(work, corner_at(at), &early, s, lse);
+    delta = hold_statistics(delta, held[1]);
     barrier_wait(&OWN->ds_free[at->step % 2], ~(at->step / 2) & 1);
     MMA_WAIT(0);
     pin(s, SCORES), pin(dp, SCORES);
     if (at->flags & STEP_LAST) release(&TILES->v_free);
     finish_gradients(work, corner_at(at), &early, at->flags & STEP_EDGE, visible, s, dp, lse, delta);
+    if (READS_EARLY) await_owed_ds(c); // passes at once in the very first step
     pack_fragment(ds, dp), pack_fragment(weights, s);
     UNROLLED_FOR (int i = 0; i < WIDTH / 16; i++)
         store_piece(piece_address(shared_address(OWN->ds[at->step % 2][i / 4]) + at->warp * WARP_BOX_BYTES, i % 4),
                     ds + 4 * i);
 
-    if (c->owed) await_owed_ds(c);
+    if (!READS_EARLY && c->owed) await_owed_ds(c);
     take_turn(at->warp);
     issue_dq(c, dq);
     issue_weighted_sum(c->dv, D, weights, d_out, add);
@@ -208,13 +237,14 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
     if (threadIdx.x == 0) {
         init_barriers(OWN->ds_full, 2, CONSUMER_WARPS), init_barriers(OWN->ds_free, 2, CONSUMER_WARPS);
         init_barriers(OWN->dq_full, GROUPS, 4), init_barriers(OWN->dq_free, GROUPS, 1);
+        if (ROTATES) init_barriers(OWN->dq_sent, ROUND, 1);
         init_key_tiles();
     }
     __syncthreads();
     if (warp < 4) {
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
         if (warp == 0) lead(&a);
-        else if (warp >= 2 && lane() == 0) write_dq(&a, warp - 2);
+        else if (warp >= 4 - WRITERS && lane() == 0) write_dq(&a, warp - (4 - WRITERS));
     } else {
         consume(&a, warp - 4);
     }
