@@ -79,13 +79,16 @@ INLINE void add_alibi(const View *alibi, Corner at, float *s) {
     }
 }
 
-INLINE void cap_products(const Work *work, float *s) {
-    if (!has_cap(work)) return;
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) {
+INLINE void cap_range(const Work *work, float *s, Range range) {
+    UNROLLED_FOR (int i = range.begin; i < range.end; i++) {
         float x = s[i] * work->scoring.before_tanh;
         s[i] = (int)TYPE == EXA_FLOAT32 ? tanhf(x) : fast_tanh(x);
     }
-    pin(s, SCORES);
+    pin(s + range.begin, range.end - range.begin);
+}
+
+INLINE void cap_products(const Work *work, float *s) {
+    if (has_cap(work)) cap_range(work, s, Range{0, SCORES});
 }
 
 // Turns capped products into scores, in the unit of work->scoring.

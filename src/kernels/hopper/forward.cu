@@ -9,10 +9,11 @@ typedef struct {
 } Shared;
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
-INLINE void store_output(const Arguments *a, uint32_t item, int warp, const Softmax *rows, const float *o) {
+// Stores the rows' LSE, and gives what their output must be multiplied by.
+INLINE void finish_rows(const Arguments *a, uint32_t item, int warp, const Softmax *rows, float *factor) {
     const Problem *p = &a->work.problem;
     Slab slab = result_slab(item_at(item), first_line_of(warp));
-    float factor[2], lse[2];
+    float lse[2];
     int line = first_line() + 8 * (lane() % 4);
     bool writes = line < slab.rows && half_of(warp) == 0;
     if (RARELY(a->work.schedule.part_bits)) {
@@ -26,6 +27,11 @@ INLINE void store_output(const Arguments *a, uint32_t item, int warp, const Soft
     }
     if (FP8) factor[0] *= rows->value_scale, factor[1] *= rows->value_scale;
     __syncwarp();
+}
+
+INLINE void store_output(const Arguments *a, uint32_t item, int warp, const float *factor, const float *o) {
+    const Problem *p = &a->work.problem;
+    Slab slab = result_slab(item_at(item), first_line_of(warp));
     store_rows(&a->out, &p->out, p->value_size, slab, half_of(warp) * VALUE_BOXES, o, VALUE_PIECES, factor,
                ((Shared *)shared_memory)->staging[warp], item * VALUE_BOXES);
 }
@@ -63,30 +69,33 @@ INLINE void consume(const Arguments *a, int warp) {
             await_keys(&c->at);
             issue_qk(c);
             issue_pv(c, has_output);
-            pass_turn(warp);
+            if (!CAPS_IN_TURN) pass_turn(warp);
             read_flags(&c->at);
             prepare_scores(c, work);
             MMA_WAIT(1);
             later_softmax(c, work, true);
         }
         Softmax finished = c->rows;
+        float factor[2];
         uint32_t item = c->at.item++;
         if (!begin_item(c, work)) {
             issue_pv(c, has_output);
+            finish_rows(a, item, warp, &finished, factor);
             await_output(c, true);
-            store_output(a, item, warp, &finished, c->o);
+            store_output(a, item, warp, factor, c->o);
             return await_staging_idle();
         }
         issue_qk(c);
         issue_pv(c, has_output);
         pass_turn(warp);
+        finish_rows(a, item, warp, &finished, factor);
         prepare_scores(c, work);
         MMA_WAIT(1);
         first_softmax(c, work);
         await_values(&c->at); // passes at once, but keeps the next wait below the exponentials
         await_output(c, true);
         keep_weights(c);
-        store_output(a, item, warp, &finished, c->o);
+        store_output(a, item, warp, factor, c->o);
     }
 }
 

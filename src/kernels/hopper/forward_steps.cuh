@@ -15,6 +15,13 @@ static_assert(!LATE_GUARD || !GENERAL, "the late guard cannot redo what a genera
 // A rescaling of the output hides under the next scores. In decoding, ptxas would then wait for those, dropout has no
 // registers to carry it there, and at head size 64 it costs 4%.
 enum { RESCALES_LATE = D > 64 && !PACKS_HEADS && (int)KIND != DROPPED_KIND };
+static_assert(!CAPS_IN_TURN || (BOUNDED && TURNS), "only a capped variant always has tanh to take in its turn");
+static_assert(!PACK_AFTER || !(FP8 || MAY_DROP), "weights are rounded straight from their exponentials");
+
+// A loop that runs once: ptxas would otherwise reorder this work and the barriers around it.
+#define APART(work, ...)                                                                                               \
+    _Pragma("unroll 1") do(__VA_ARGS__);                                                                               \
+    while (RARELY(opaque((work)->group) < 0))
 
 typedef struct {
     Cursor at;
@@ -47,7 +54,7 @@ INLINE void issue_qk(Consumer *c) {
     take_turn(c->at.warp);
     mma_fence();
     int first = first_line_of(c->at.warp) / 64 * 64;
-    if (HALVES) asm volatile("" : "+r"(first)); // or all of Q's many descriptors are held in registers
+    if (HALVES) first = opaque(first); // or all of Q's many descriptors are held in registers
     issue_scores(c->s, PIECES, TILES->q[c->at.q.stage], first, c->q, HELD_PIECES, TILES->k[c->at.k.stage]);
 }
 
@@ -110,6 +117,23 @@ INLINE void keep_weights(Consumer *c) {
     c->at.step++;
 }
 
+// A tanh takes the unit of the exponentials. Holding the turn for longer keeps the warpgroups from wanting it at once.
+INLINE void cap_in_turn(Consumer *c, const Work *work) {
+    cap_range(work, c->s, Range{0, CAPS_IN_TURN});
+    APART(work, pass_turn(c->at.warp), cap_range(work, c->s, Range{CAPS_IN_TURN, SCORES}));
+}
+
+// Rounding costs nothing between exponentials, but it overwrites the weights that P V is reading.
+INLINE void make_packed_weights(Consumer *c, const Work *work, bool values, const float *shift, float *sums) {
+    float unit_log2[2] = {work->scoring.unit_log2, work->scoring.unit_log2};
+    sums[0] = sums[1] = 0;
+    APART(work, exponentiate_range(c->s, Range{0, PACK_AFTER}, unit_log2, shift, sums));
+    await_output(c, values);
+    exponentiate_range(c->s, Range{PACK_AFTER, SCORES}, unit_log2, shift, sums);
+    pack_fragment(c->p, c->s);
+    UNROLLED_FOR (int i = 0; i < SCORES / 2; i++) c->p[i] = opaque(c->p[i]); // or it sinks below the guard
+}
+
 INLINE void redo_piece(Consumer *c, const uint32_t *queries, int k) {
     UNROLLED_FOR (int j = 0; j < TILE_KEYS / 16; j++) {
         uint32_t keys[4];
@@ -160,7 +184,8 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
     bool shrinks = false, careful = !LATE_GUARD || c->unsettled || c->at.flags & STEP_EDGE;
     pin(c->s, SCORES);
     if (!MAY_REDO) release_operands(c, false);
-    cap_products(work, c->s);
+    if (CAPS_IN_TURN) cap_in_turn(c, work);
+    else cap_products(work, c->s);
     fused_shifts(&c->rows, unit_log2, shift);
     if (!LATE_GUARD || RARELY(careful)) {
         complete_scores(c, work);
@@ -168,7 +193,8 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
             follow_maximum(&c->rows, c->s, unit_log2, !LATE_GUARD && !(GENERAL && work->scoring.textbook), shrink);
         c->unsettled = choose_shifts(&c->rows, c->s, &work->scoring, shift);
     }
-    make_weights(c, work, !careful, shift, added);
+    if (PACK_AFTER) make_packed_weights(c, work, values, shift, added);
+    else make_weights(c, work, !careful, shift, added);
     bool too_large = fmaxf(added[0], added[1]) > (LATE_GUARD ? 1 << SLACK : FLT_MAX);
     float change_of_unit = FP8 ? adopt_value_scale(c) : 1;
     c->rescales = __any_sync(ALL_LANES, shrinks || too_large || change_of_unit != 1);
@@ -178,10 +204,12 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
         else if (FP8 && !shrinks && !__any_sync(ALL_LANES, too_large)) shrink[0] = shrink[1] = 1;
         else if (!shrinks) mend_weights(c, work, added, shrink);
         UNROLLED_FOR (int r = 0; r < 2; r++) c->shrink[r] = shrink[r] * change_of_unit;
+        if (PACK_AFTER) pack_fragment(c->p, c->s);
     }
-    await_output(c, values); // outside the branch, as a whole warpgroup must wait together
+    if (!PACK_AFTER) await_output(c, values); // outside the branch, as a whole warpgroup must wait together
     if (!RESCALES_LATE) rescale_output(c);
     if (MAY_REDO) release_operands(c, false);
     c->rows.sum[0] += added[0], c->rows.sum[1] += added[1];
-    keep_weights(c);
+    if (PACK_AFTER) c->at.step++;
+    else keep_weights(c);
 }

@@ -54,6 +54,12 @@ INLINE void pin(float *x, int count) {
     UNROLLED_FOR (int i = 0; i < count; i++) asm volatile("" : "+f"(x[i])::"memory");
 }
 
+// Hides what the compiler knows of a value.
+INLINE int opaque(int x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 INLINE float warp_sum(float x) {
     UNROLLED_FOR (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
     return x;
