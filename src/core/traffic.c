@@ -115,7 +115,7 @@ Account exa_open_account(const Problem *p, exa_explanation *explanation) {
 }
 
 // Tiles that add to sums in turn wait for one another, and so their wave breaks into convoys. Under a mask that slants
-// they also end apart, by a step for each head of their group. These figures are fitted to an H200's counters.
+// they also end apart, by a step for each head of their group. These figures are fitted to a Hopper card's counters.
 static double convoy_size(double sharers, bool slants, double group) {
     return slants ? fmin(sharers, 5.3 * sqrt(sharers) / group) : sharers * 2 / 3;
 }

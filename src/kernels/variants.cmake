@@ -2,9 +2,9 @@
 #
 #   variant(<source in hopper/> <head size> <kind> <queries in a tile> <keys in a tile> [SWITCH=value ...])
 #
-# The plain kind has lengths, packing, windows and sinks. The masked kind adds key ranges and masks, with the same inner
-# loop. To that, the capped kind adds a soft cap and the dropped kind dropout. The general kind tests every score option
-# at run time, and serves wherever another kind has no row. The switches, with their defaults:
+# The plain kind has lengths, packing, windows and sinks. The masked kind adds key ranges and masks, which only steps on
+# an edge read. To that, the capped kind adds a soft cap and the dropped kind dropout. The general kind tests every score
+# option at run time, and serves wherever another kind has no row. The switches, with their defaults:
 set(default_switches
     VALUE_SIZE=0   # if it is less than the head size
     GROUPS=2       # consumer warpgroups
@@ -18,7 +18,7 @@ set(default_switches
     LATE_GUARD=0   # skip the row maximum, and mend the rare block whose weights came out too large
     PACK_AFTER=0   # if not 0, P V is awaited after so many of a thread's weights, and the rest are rounded as they come
     WRITERS=2      # warps that add dQ to its sums
-    READS_EARLY=0  # read a backward step's flags and statistics ahead of the products, which starve shared memory
+    READS_EARLY=0  # a fused backward step reads statistics and awaits dS before their use, as products slow shared memory
     # TMA_LOADER: the copy engine. GATHER_LOADER: warps that follow pages and widen 8 bits. FP8_LOADER: e4m3 Q and K go
     # to the tensor cores as they are and warps widen V; such a row is built once. DIRECT_LOADER and BYTE_LOADER:
     # each warp loads 16-bit or 8-bit rows straight into its registers.
@@ -31,8 +31,13 @@ set(forward_128_capped CAPS_IN_TURN=56)
 # Early rounding gains 2 to 5% where it is set. It loses at head sizes 64 and 96, and in the plain kind at 128.
 set(forward_128_masked PACK_AFTER=32)
 set(forward_80 PACK_AFTER=32)
-# Adding to dQ and releasing it takes a writer nearly a whole step. A third gains 4% in long walks, but not at size 64.
-set(backward_128_plain WRITERS=3 READS_EARLY=1 TURNS=1)
+# Adding to dQ and releasing it takes a writer nearly a whole step. A third gains 3 to 12% in long walks, but loses at
+# head size 64. Turns then matter by 0.3% at most.
+set(third_writer WRITERS=3 READS_EARLY=1)
+set(backward_80 ${third_writer})
+set(backward_96 ${third_writer} TURNS=1)
+set(backward_128_plain ${third_writer} TURNS=1)
+set(backward_128_masked ${third_writer})
 foreach(kind plain masked capped dropped)
     # 128 keys are the most whose scores fit the registers beside Q and the output.
     variant(forward 64 ${kind} 128 128 LATE_GUARD=1 HELD_PIECES=4 K_STAGES=4 V_STAGES=4 TURNS=0 ${forward_64_${kind}})
@@ -48,7 +53,7 @@ variant(forward 64 plain 192 128 LATE_GUARD=1 GROUPS=3 Q_STAGES=2 K_STAGES=4 V_S
 foreach(size 80 96)
     math(EXPR pieces "${size} / 16")
     variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_PIECES=${pieces} K_STAGES=3 ${forward_${size}})
-    variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0)
+    variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0 ${backward_${size}})
 endforeach()
 # Q, two buffers of K and two of V fill shared memory. dK and dV together are too large for one sweep.
 variant(forward 192 plain 128 128 VALUE_SIZE=128 LATE_GUARD=1 PACK_AFTER=32)

@@ -3,6 +3,8 @@
 
 #include "kernels/fragment/scores.cuh"
 
+static_assert(!READS_EARLY || (int)PASS == BACKWARD_FUSED_PASS, "no other kernel holds its statistics");
+
 // A statistic is given for each of the fragment's WIDTH rows in shared memory if KEYS_DOWN, else for this thread's two.
 INLINE const float *my_statistics(const float *statistics) {
     return KEYS_DOWN && !READS_EARLY ? statistics + first_position() : statistics;

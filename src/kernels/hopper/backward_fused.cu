@@ -12,10 +12,12 @@ enum {
     HALF_FLOATS = 64 * 64, // a warpgroup's dQ: half of the columns, or at one box of columns half of the rows
     HALF_BYTES = HALF_FLOATS * sizeof(float),
 };
-// A job is one such half of one step. With a spare writer, jobs go round the writers, and so their buffers pass from
-// thread to thread. They count modulo two rounds, which gives a barrier and its parity.
+// A job is one such half of one step. With a spare writer, jobs go to the writers in rotation, so a buffer passes from
+// thread to thread. A round ends when each writer has had each buffer. Jobs count modulo two rounds, which gives a
+// barrier and its parity.
 enum { ROTATES = WRITERS > GROUPS, ROUND = GROUPS * WRITERS };
 static_assert(FUSED && GROUPS == 2 && QUERY_BOXES * BOXES == 2, "each warpgroup computes 64 x 64 of dQ");
+static_assert(WRITERS == 2 || WRITERS == 3, "each buffer needs a writer, and the leader has only three siblings");
 static_assert((int)VALUES == D, "dK and dV have the same size");
 
 typedef struct {
@@ -48,7 +50,7 @@ INLINE void await_buffer(uint32_t job) {
     if (ROTATES) barrier_wait(&OWN->dq_sent[before % ROUND], before / ROUND);
 }
 
-INLINE void pass_buffer(uint32_t job) {
+INLINE void finish_with_buffer(uint32_t job) {
     AWAIT_STORES_READ(0);
     if (ROTATES) barrier_arrive(&OWN->dq_sent[job % ROUND]);
 }
@@ -72,24 +74,24 @@ INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uin
         }
     }
     barrier_wait(&OWN->dq_full[group], n & 1);
-    if (ROTATES) fence_shared(); // for the consumers, who have less time
+    if (ROTATES) fence_shared(); // on the consumers' behalf, also for the next writer's load
     if (closes) {
         if (a->work.problem.dq.type != EXA_FLOAT32)
             ROLLED_FOR (int warp = 4 * group; warp < 4 * group + 4; warp++)
                 store_tile_box(&a->dq, dq_slab(step, warp), dq_box(warp), shared_address(OWN->dq[warp]));
         commit_stores();
-        return pass_buffer(job);
+        return finish_with_buffer(job);
     }
     send_dq(sums, buffer, group, opens);
     commit_stores();
-    if (ROTATES) pass_buffer(job);
+    if (ROTATES) finish_with_buffer(job);
     await_stores_written();
     store_release(turn, flags >> STEP_FLAG_BITS);
 }
 
 // One thread of each writing warp. `place` is where a step lies in the two rounds.
 INLINE void write_dq(const Arguments *a, int writer) {
-    for (uint32_t n = 0, place = 0, job = writer;; n++, place = (place + 1) % ROUND) {
+    for (uint32_t n = 0, place = 0, job = writer;; n++, place = (place + 1) % (2 * ROUND / GROUPS)) {
         const Step *step = await_step(&TILES->queues, n);
         uint32_t flags = step->flags;
         if (flags & STEP_END) return;

@@ -16,9 +16,9 @@ static_assert(!LATE_GUARD || !GENERAL, "the late guard cannot redo what a genera
 // registers to carry it there, and at head size 64 it costs 4%.
 enum { RESCALES_LATE = D > 64 && !PACKS_HEADS && (int)KIND != DROPPED_KIND };
 static_assert(!CAPS_IN_TURN || (BOUNDED && TURNS), "only a capped variant always has tanh to take in its turn");
-static_assert(!PACK_AFTER || !(FP8 || MAY_DROP), "weights are rounded straight from their exponentials");
+static_assert(!PACK_AFTER || (LATE_GUARD && !FP8 && !MAY_DROP), "only bare exponentials can be rounded early");
 
-// A loop that runs once: ptxas would otherwise reorder this work and the barriers around it.
+// A loop that runs once, as no group is negative. Without it, ptxas reorders this work and the barriers around it.
 #define APART(work, ...)                                                                                               \
     _Pragma("unroll 1") do(__VA_ARGS__);                                                                               \
     while (RARELY(opaque((work)->group) < 0))
@@ -117,7 +117,7 @@ INLINE void keep_weights(Consumer *c) {
     c->at.step++;
 }
 
-// A tanh takes the unit of the exponentials. Holding the turn for longer keeps the warpgroups from wanting it at once.
+// Tanh and exponentials share their hardware. A longer turn keeps the warpgroups from wanting it at once.
 INLINE void cap_in_turn(Consumer *c, const Work *work) {
     cap_range(work, c->s, Range{0, CAPS_IN_TURN});
     APART(work, pass_turn(c->at.warp), cap_range(work, c->s, Range{CAPS_IN_TURN, SCORES}));
@@ -178,7 +178,8 @@ INLINE float adopt_value_scale(Consumer *c) {
     return before == c->rows.value_scale ? 1 : __fdividef(before, c->rows.value_scale);
 }
 
-// A step of a softmax that has begun. The previous step's P V is in flight on entry, and done on return.
+// A step of a softmax that has begun. The previous step's P V is in flight on entry, and done on return. Under
+// CAPS_IN_TURN the warpgroup still holds its turn, and passes it here.
 INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
     float unit_log2 = work->scoring.unit_log2, shift[2], added[2], shrink[2];
     bool shrinks = false, careful = !LATE_GUARD || c->unsettled || c->at.flags & STEP_EDGE;
