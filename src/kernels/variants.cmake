@@ -25,7 +25,7 @@ set(default_switches
     LOADER=TMA_LOADER
 )
 
-# Some kinds of the next rows have switches of their own. A soft cap is 6 to 11% faster with longer turns.
+# Some kinds of the next rows have switches of their own. Longer turns make a soft cap faster: 6% at head size 128.
 set(forward_64_capped TURNS=1 CAPS_IN_TURN=48)
 set(forward_128_capped CAPS_IN_TURN=56)
 # Early rounding gains 2 to 5% where it is set. It loses at head sizes 64 and 96, and in the plain kind at 128.
