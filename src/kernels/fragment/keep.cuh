@@ -97,7 +97,7 @@ INLINE void draw_packed_survivors(const Problem *p, Corner at, bool *survives) {
 
 INLINE void draw_survivors(const Problem *p, Corner at, bool *survives) {
     uint32_t row = at.row + first_row(), key = at.key + first_key();
-    asm volatile("" : "+r"(row), "+r"(key)); // or the compiler holds all these bits for a second, rare draw
+    row = opaque(row), key = opaque(key); // or the compiler holds all these bits for a second, rare draw
     // Registers i, i + 2, i + 4 and i + 6 form one patch.
     UNROLLED_FOR (int piece = 0; piece < SCORES; piece += 8)
         UNROLLED_FOR (int first = piece; first < piece + 2; first++) {
@@ -122,6 +122,6 @@ INLINE Bits survivor_bits(const Problem *p, Corner at) {
     draw_survivors(p, at, survives);
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
         if (survives[i]) bits.line[line_of(i)] |= 1U << bit_of(i);
-    asm volatile("" : "+r"(bits.line[0]), "+r"(bits.line[1]));
+    UNROLLED_FOR (int r = 0; r < 2; r++) bits.line[r] = opaque(bits.line[r]);
     return bits;
 }
