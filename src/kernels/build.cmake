@@ -84,7 +84,7 @@ macro(variant source head_size kind queries keys)
     string(REGEX REPLACE "TMA_LOADER|LOADER" "" prefix ${LOADER})
     string(TOLOWER "${prefix}" prefix)
     set(threads "128 * (${GROUPS} + 1)")
-    if(LOADER STREQUAL "GATHER_LOADER")
+    if(LOADER MATCHES "GATHER_LOADER|FP8_LOADER")
         set(threads 512) # loading warps fill the block
     elseif(pass STREQUAL "DECODE_THIN")
         set(threads 128)

@@ -20,6 +20,9 @@ enum {
     LATENT = (int)D == LATENT_KEYS, // the values are the keys' first columns
 };
 
+// See WEAVE. Dropout has better work for the pauses, and the backward pass gains nothing.
+enum { WOVEN = !PORTABLE && (int)PASS == FORWARD_PASS && !MAY_DROP };
+
 enum { ROW_BYTES = 2 * BOX_COLUMNS, WARP_BOX_BYTES = 16 * ROW_BYTES };
 // Of Q and K. Two 8-bit columns lie where one of 16 bits would.
 enum { PIECES = FP8 ? D / 32 : D / 16, BOXES = (PIECES + 3) / 4 };

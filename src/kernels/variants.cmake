@@ -14,9 +14,7 @@ set(default_switches
     V_STAGES=2
     HELD_PIECES=0  # 16-column pieces of the tile that stays (Q, or K and V) that are kept in registers
     TURNS=1        # warpgroups take turns at the tensor cores
-    CAPS_IN_TURN=0 # if not 0, a turn lasts until a thread has taken so many of its soft cap's tanh
     LATE_GUARD=0   # skip the row maximum, and mend the rare block whose weights came out too large
-    PACK_AFTER=0   # if not 0, P V is awaited after so many of a thread's weights, and the rest are rounded as they come
     WRITERS=2      # warps that add dQ to its sums
     READS_EARLY=0  # a fused backward step reads statistics and awaits dS before their use, as products slow shared memory
     # TMA_LOADER: the copy engine. GATHER_LOADER: warps that follow pages and widen 8 bits. FP8_LOADER: e4m3 Q and K go
@@ -25,18 +23,14 @@ set(default_switches
     LOADER=TMA_LOADER
 )
 
-# Some kinds of the next rows have switches of their own. Longer turns make a soft cap faster: 6% at head size 128.
-set(forward_64_capped TURNS=1 CAPS_IN_TURN=48)
-set(forward_128_capped CAPS_IN_TURN=56)
-# Early rounding gains 2 to 5% where it is set. It loses at head sizes 64 and 96, and in the plain kind at 128.
-set(forward_128_masked PACK_AFTER=32)
-set(forward_80 PACK_AFTER=32)
+# Some kinds of the next rows have switches of their own. A soft cap needs turns: see CAPS_IN_TURN.
+set(forward_64_capped TURNS=1)
+# Dropout gains a tenth from the registers that Q would take.
+set(forward_128_dropped HELD_PIECES=0 Q_STAGES=2 K_STAGES=2)
 # Adding to dQ and releasing it takes a writer nearly a whole step. A third gains 3 to 12% in long walks, but loses at
-# head size 64. Turns then matter by 0.3% at most.
+# head size 64.
 set(third_writer WRITERS=3 READS_EARLY=1)
-set(backward_80 ${third_writer})
-set(backward_96 ${third_writer} TURNS=1)
-set(backward_128_plain ${third_writer} TURNS=1)
+set(backward_128_plain ${third_writer})
 set(backward_128_masked ${third_writer})
 foreach(kind plain masked capped dropped)
     # 128 keys are the most whose scores fit the registers beside Q and the output.
@@ -52,11 +46,11 @@ variant(forward 64 plain 192 128 LATE_GUARD=1 GROUPS=3 Q_STAGES=2 K_STAGES=4 V_S
 # Sizes between the powers of two keep the tiles of 128, and multiply fewer of their columns.
 foreach(size 80 96)
     math(EXPR pieces "${size} / 16")
-    variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_PIECES=${pieces} K_STAGES=3 ${forward_${size}})
-    variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0 ${backward_${size}})
+    variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_PIECES=${pieces} K_STAGES=3)
+    variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0 ${third_writer})
 endforeach()
 # Q, two buffers of K and two of V fill shared memory. dK and dV together are too large for one sweep.
-variant(forward 192 plain 128 128 VALUE_SIZE=128 LATE_GUARD=1 PACK_AFTER=32)
+variant(forward 192 plain 128 128 VALUE_SIZE=128 LATE_GUARD=1)
 variant(backward_keys 192 plain 64 64 VALUE_SIZE=128 Q_STAGES=2 K_STAGES=1 TURNS=0 HELD_PIECES=8)
 variant(backward_queries 192 plain 128 64 VALUE_SIZE=128 K_STAGES=3 V_STAGES=3)
 
@@ -106,9 +100,10 @@ foreach(kind plain general)
     variant(decode 576 ${kind} 64 32 LOADER=GATHER_LOADER TURNS=0 K_STAGES=4 V_STAGES=4)
 endforeach()
 
-# A buffer of K also holds the 8-bit V. Its loading and its widening each need a third buffer to stay ahead.
+# A buffer of K also holds the 8-bit V, and a third keeps their loading ahead.
+# At head size 128, the widening warps take the registers that Q had.
 variant(forward 64 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_PIECES=2 K_STAGES=3 V_STAGES=3 TURNS=0)
-variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_PIECES=4 K_STAGES=3 V_STAGES=3 TURNS=0)
+variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 TURNS=0)
 variant(forward 256 masked 128 64 LOADER=FP8_LOADER V_STAGES=3)
 
 # One warpgroup and no pipeline, so that several blocks share a multiprocessor.

@@ -75,7 +75,7 @@ static bool misses(Cache *cache, int32_t block) {
 
 typedef struct {
     int32_t first_block; // of its unit
-    Range steps;         // those left; the kernels take the last first
+    Range steps;         // those left; the kernels count down, but for one block
 } Worker;
 
 static Worker claim_tile(const Plan *plan, int32_t claim, int32_t step, int32_t unit_steps) {

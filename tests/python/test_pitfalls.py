@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import exattn
+import reference
 from cases import Case, build, check_case
 from checking import assert_near, call_of, check, compare, expect, integers, normal, rounding_step, run
 from exattn import flash_attn, flash_attn_3
@@ -127,6 +128,35 @@ class TestExtremeScores:
         q[..., 0], k[..., 0] = 8, torch.tensor(levels, device=backend.device).repeat_interleave(128)[:, None]
         check(q, k, v, scale=0.125)
         check(q, k, v, scale=0.125, mask=filled(backend, torch.bool, True, 400, 768))
+
+    @pytest.mark.parametrize(("sign", "window"), [(1, (None, 0)), (-1, (200, 0))], ids=["rising", "falling"])
+    @pytest.mark.parametrize("size", [64, 128, 256])
+    @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16, torch.float8_e4m3fn], ids=str)
+    def test_scores_that_leap_in_a_tile_that_hides_still_higher_ones(self, backend, narrow, size, sign, window):
+        q, k, v = normal(backend, torch.float32, *[(1, 700, 2, size)] * 3)
+        q[..., 0], q[..., 1:], k[..., 0] = sign, 0, 0
+        for first_key, level in ((150, 12), (270, 128), (330, 256), (560, 448)):
+            k[:, first_key:, :, 0] = level
+        q, k, v = (t.to(narrow) for t in (q, k, v))
+        out, lse = exattn.attention(q, k, v, scale=1.0, window=window, return_lse=True)
+        exact_out, exact_lse = reference.attention(q.double(), k.double(), v.double(), scale=1.0, window=window)
+        assert_near("out", out, exact_out, 4 * rounding_step(out.dtype))
+        assert_near("lse", lse, exact_lse, 1e-3)
+
+    def test_the_keys_behind_a_first_one_that_takes_nearly_all_weight_keep_their_digits(self, backend, dtype):
+        q, k = (filled(backend, dtype, 0, 1, rows, 2, 64) for rows in (300, 640))
+        v = torch.full_like(k, 1024)
+        q[..., 0], k[:, 0, :, 0], v[:, :128] = 1, 18, 0
+        out = exattn.attention(q, k, v, scale=1.0)
+        exact = 512 * 1024 / (math.exp(18) + 639)
+        assert_near("out", out, exact, 2 * rounding_step(dtype) * exact)
+
+    @pytest.mark.only_on("cuda")
+    @pytest.mark.parametrize("keys", [1 << 14, 1 << 18])
+    def test_very_many_keys_behind_such_a_one_still_count(self, backend, dtype, keys):
+        q, k = filled(backend, dtype, 0, 1, 384, 132, 64), filled(backend, dtype, 0, 1, keys, 1, 64)
+        q[..., 0], k[:, 0, :, 0] = 1, 18
+        assert_near("out", exattn.attention(q, k, torch.ones_like(k), scale=1.0, out=q.float()), 1, 2**-10)
 
     def test_one_large_key_channel(self, backend, dtype):
         q, k, v = normal(backend, dtype, *[(1, 2, 8, 8)] * 3)

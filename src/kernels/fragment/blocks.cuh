@@ -1,4 +1,4 @@
-// The blocks of keys or queries that an item meets, from the last one down. They are counted among those of its part.
+// The blocks of keys or queries that an item meets. They are counted among those of its part.
 #pragma once
 
 #include "kernels/fragment/item.cuh"

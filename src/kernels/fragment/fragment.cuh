@@ -60,6 +60,20 @@ INLINE void replace_unset(float *x, Bits bits, float value) {
     UNROLLED_FOR (int i = 0; i < SCORES; i++) x[i] = is_set(bits, i) ? x[i] : value;
 }
 
+// Takes each score through three statements in `i`: `prepare`, `evaluate` on the special function unit, and `use`.
+//
+// That unit is slow, and its pauses are free for other work. But ptxas would prepare all scores first, and use each
+// before it is ready. A woven variant spreads the stages evenly, in groups that ptxas cannot mix.
+enum { WEAVE_GROUP = 2, PREPARES_AHEAD = WOVEN ? WEAVE_GROUP : 0, USES_BEHIND = WOVEN ? 3 * WEAVE_GROUP : 0 };
+INLINE bool is_score(int i) { return 0 <= i && i < SCORES; }
+#define WEAVE(prepare, evaluate, use)                                                                                  \
+    UNROLLED_FOR (int now = -PREPARES_AHEAD; now < SCORES + USES_BEHIND; now++) {                                      \
+        if (int i = now + PREPARES_AHEAD; is_score(i)) (prepare);                                                      \
+        if (int i = now; is_score(i)) (evaluate);                                                                      \
+        if (int i = now - USES_BEHIND; is_score(i)) (use);                                                             \
+        if (WOVEN && is_score(now) && (now + 1) % WEAVE_GROUP == 0) keep_order();                                      \
+    }
+
 // Rounds a fragment into the left operand of the next product.
 INLINE void pack_fragment(uint32_t *pairs, const float *x) {
     UNROLLED_FOR (int i = 0; i < SCORES / 2; i++) pairs[i] = pack_pair(TYPE, x[2 * i], x[2 * i + 1]);

@@ -79,16 +79,12 @@ INLINE void add_alibi(const View *alibi, Corner at, float *s) {
     }
 }
 
-INLINE void cap_range(const Work *work, float *s, Range range) {
-    UNROLLED_FOR (int i = range.begin; i < range.end; i++) {
-        float x = s[i] * work->scoring.before_tanh;
-        s[i] = (int)TYPE == EXA_FLOAT32 ? tanhf(x) : fast_tanh(x);
-    }
-    pin(s + range.begin, range.end - range.begin);
-}
+INLINE float cap_score(float x) { return (int)TYPE == EXA_FLOAT32 ? tanhf(x) : fast_tanh(x); }
 
 INLINE void cap_products(const Work *work, float *s) {
-    if (has_cap(work)) cap_range(work, s, Range{0, SCORES});
+    if (!has_cap(work)) return;
+    WEAVE(s[i] *= work->scoring.before_tanh, s[i] = cap_score(s[i]), (void)0);
+    pin(s, SCORES);
 }
 
 // Turns capped products into scores, in the unit of work->scoring.

@@ -83,19 +83,12 @@ INLINE bool choose_shifts(const Softmax *rows, float *s, const Scoring *scoring,
     return unsettled;
 }
 
-// Turns some scores into weights, and adds them to this thread's sums.
-INLINE void exponentiate_range(float *s, Range range, const float *unit_log2, const float *shift, float *added) {
-    UNROLLED_FOR (int i = range.begin; i < range.end; i++) {
-        s[i] = fast_exp2(fmaf(s[i], unit_log2[line_of(i)], -shift[line_of(i)]));
-        added[line_of(i)] += s[i];
-    }
-    pin(s + range.begin, range.end - range.begin);
-}
-
-// All of them, from new sums.
+// Turns scores into weights, and gives this thread's sums of them.
 INLINE void exponentiate(float *s, const float *unit_log2, const float *shift, float *added) {
     added[0] = added[1] = -0.0f; // adding to it costs no instruction
-    exponentiate_range(s, Range{0, SCORES}, unit_log2, shift, added);
+    WEAVE(s[i] = fmaf(s[i], unit_log2[line_of(i)], -shift[line_of(i)]), s[i] = fast_exp2(s[i]),
+          added[line_of(i)] += s[i]);
+    pin(s, SCORES);
 }
 
 INLINE float sum_of_row(const Softmax *rows, int r) {

@@ -22,7 +22,8 @@ INLINE void lead_by_runs(const Arguments *a) {
     Run run;
     if (!GENERAL) lead_empty_item(&leader);
     start_run(&a->work, &run, true);
-    while (find_item(&a->work, &run, true, next_item(&leader))) lead_item(a, &leader, NULL);
+    while (find_item(&a->work, &run, true, next_item(&leader)))
+        lead_item(a, &leader, reach_of_item(&a->work, next_item(&leader)));
     hand_over_empty(&leader, true);
 }
 

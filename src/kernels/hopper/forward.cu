@@ -2,6 +2,7 @@
 #include "kernels/hopper/forward_steps.cuh"
 #include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/query_leader.cuh"
+#include "kernels/hopper/widen_values.cuh"
 
 typedef struct {
     QueryTiles tiles;
@@ -13,16 +14,16 @@ static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 INLINE void finish_rows(const Arguments *a, uint32_t item, int warp, const Softmax *rows, float *factor) {
     const Problem *p = &a->work.problem;
     Slab slab = result_slab(item_at(item), first_line_of(warp));
-    float lse[2];
+    float sums[2] = {sum_of_row(rows, 0), sum_of_row(rows, 1)}, lse[2];
     int line = first_line() + 8 * (lane() % 4);
     bool writes = line < slab.rows && half_of(warp) == 0;
     if (RARELY(a->work.schedule.part_bits)) {
         UNROLLED_FOR (int r = 0; r < 2; r++)
             factor[r] = keep_part(&a->work, slab.batch, slab.head, slab.token + line, line / 8 == r && writes,
-                                  rows->reference[r], sum_of_row(rows, r));
+                                  rows->reference[r], sums[r]);
     } else {
         UNROLLED_FOR (int r = 0; r < 2; r++)
-            factor[r] = finish_row(&a->work, slab.head, rows->reference[r], sum_of_row(rows, r), &lse[r]);
+            factor[r] = finish_row(&a->work, slab.head, rows->reference[r], sums[r], &lse[r]);
         if (writes) store_lse(p, slab.batch, slab.head, slab.token + line, line < 8 ? lse[0] : lse[1]);
     }
     if (FP8) factor[0] *= rows->value_scale, factor[1] *= rows->value_scale;
@@ -45,7 +46,7 @@ INLINE void first_softmax(Consumer *c, const Work *work) {
     start_softmax(&c->rows, c->s);
     c->rescales = false;
     c->unsettled = choose_shifts(&c->rows, c->s, &work->scoring, shift);
-    if (FP8) c->rows.value_scale = step_at(&c->at)->value_scale;
+    if (FP8) c->rows.value_scale = c->value_scale;
     make_weights(c, work, false, shift, c->rows.sum);
 }
 
@@ -67,10 +68,11 @@ INLINE void consume(const Arguments *a, int warp) {
         bool has_output = false;
         ROLLED_FOR (; !(c->at.flags & STEP_LAST); has_output = true) {
             await_keys(&c->at);
+            if (FP8) read_flags(&c->at), read_scales(c); // before the products and the widening slow shared memory
             issue_qk(c);
             issue_pv(c, has_output);
             if (!CAPS_IN_TURN) pass_turn(warp);
-            read_flags(&c->at);
+            if (!FP8) read_flags(&c->at);
             prepare_scores(c, work);
             MMA_WAIT(1);
             later_softmax(c, work, true);
@@ -92,7 +94,7 @@ INLINE void consume(const Arguments *a, int warp) {
         prepare_scores(c, work);
         MMA_WAIT(1);
         first_softmax(c, work);
-        await_values(&c->at); // passes at once, but keeps the next wait below the exponentials
+        keep_order(); // or the next wait moves above the exponentials
         await_output(c, true);
         keep_weights(c);
         store_output(a, item, warp, factor, c->o);
@@ -104,6 +106,7 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
     if (threadIdx.x == 0) init_query_tiles();
     __syncthreads();
     if (warp < 4) produce(&a, warp);
-    else if (LOADER_WARPS && warp >= 4 + CONSUMER_WARPS) gather(&a.work, warp - 4 - CONSUMER_WARPS);
+    else if (FP8 && warp >= 4 + CONSUMER_WARPS) widen_values(warp - 4 - CONSUMER_WARPS);
+    else if (GATHERS && warp >= 4 + CONSUMER_WARPS) gather(&a.work, warp - 4 - CONSUMER_WARPS);
     else consume(&a, warp - 4);
 }

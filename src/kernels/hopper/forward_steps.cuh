@@ -15,13 +15,9 @@ static_assert(!LATE_GUARD || !GENERAL, "the late guard cannot redo what a genera
 // A rescaling of the output hides under the next scores. In decoding, ptxas would then wait for those, dropout has no
 // registers to carry it there, and at head size 64 it costs 4%.
 enum { RESCALES_LATE = D > 64 && !PACKS_HEADS && (int)KIND != DROPPED_KIND };
-static_assert(!CAPS_IN_TURN || (BOUNDED && TURNS), "only a capped variant always has tanh to take in its turn");
-static_assert(!PACK_AFTER || (LATE_GUARD && !FP8 && !MAY_DROP), "only bare exponentials can be rounded early");
-
-// A loop that runs once, as no group is negative. Without it, ptxas reorders this work and the barriers around it.
-#define APART(work, ...)                                                                                               \
-    _Pragma("unroll 1") do(__VA_ARGS__);                                                                               \
-    while (RARELY(opaque((work)->group) < 0))
+// Tanh and exponentials share their hardware. A turn that lasts through the tanh keeps warpgroups from wanting it at
+// once.
+enum { CAPS_IN_TURN = BOUNDED };
 
 typedef struct {
     Cursor at;
@@ -33,11 +29,16 @@ typedef struct {
     float shrink[2];
     Bits visible;
     Early early;
-    float query_scales[2]; // FP8
+    float query_scales[2], key_scale, value_scale; // FP8
 } Consumer;
+
+INLINE void read_scales(Consumer *c) {
+    if (FP8) c->key_scale = step_at(&c->at)->key_scale, c->value_scale = step_at(&c->at)->value_scale;
+}
 
 INLINE bool begin_item(Consumer *c, const Work *work) {
     if (!await_item(&c->at)) return false;
+    read_scales(c);
     UNROLLED_FOR (int k = 0; k < HELD_PIECES; k++)
         load_tile_piece(c->q + 4 * k, TILES->q[c->at.q.stage], TILE_QUERIES, 16 * c->at.warp, k);
     if (FP8) {
@@ -84,7 +85,7 @@ INLINE void release_operands(Consumer *c, bool first) {
 }
 
 // What turns a line's FP8 products into those of the values that they stand for.
-INLINE float product_scale(const Consumer *c, int r) { return c->query_scales[r] * step_at(&c->at)->key_scale; }
+INLINE float product_scale(const Consumer *c, int r) { return c->query_scales[r] * c->key_scale; }
 
 INLINE void scale_products(Consumer *c) {
     if (FP8)
@@ -115,23 +116,6 @@ INLINE void make_weights(Consumer *c, const Work *work, bool unscaled, const flo
 INLINE void keep_weights(Consumer *c) {
     pack_fragment(c->p, c->s);
     c->at.step++;
-}
-
-// Tanh and exponentials share their hardware. A longer turn keeps the warpgroups from wanting it at once.
-INLINE void cap_in_turn(Consumer *c, const Work *work) {
-    cap_range(work, c->s, Range{0, CAPS_IN_TURN});
-    APART(work, pass_turn(c->at.warp), cap_range(work, c->s, Range{CAPS_IN_TURN, SCORES}));
-}
-
-// Rounding costs nothing between exponentials, but it overwrites the weights that P V is reading.
-INLINE void make_packed_weights(Consumer *c, const Work *work, bool values, const float *shift, float *sums) {
-    float unit_log2[2] = {work->scoring.unit_log2, work->scoring.unit_log2};
-    sums[0] = sums[1] = 0;
-    APART(work, exponentiate_range(c->s, Range{0, PACK_AFTER}, unit_log2, shift, sums));
-    await_output(c, values);
-    exponentiate_range(c->s, Range{PACK_AFTER, SCORES}, unit_log2, shift, sums);
-    pack_fragment(c->p, c->s);
-    UNROLLED_FOR (int i = 0; i < SCORES / 2; i++) c->p[i] = opaque(c->p[i]); // or it sinks below the guard
 }
 
 INLINE void redo_piece(Consumer *c, const uint32_t *queries, int k) {
@@ -165,7 +149,8 @@ INLINE void mend_weights(Consumer *c, const Work *work, float *added, float *shr
     }
     float shift[2]; // one may have overflowed
     redo_scores(c);
-    scale_products(c);
+    read_flags(&c->at), prepare_scores(c, work); // again, so that no step holds them for this
+    complete_scores(c, work);
     follow_maximum(&c->rows, c->s, unit_log2, false, shrink);
     c->unsettled = choose_shifts(&c->rows, c->s, &work->scoring, shift);
     make_weights(c, work, false, shift, added);
@@ -174,7 +159,7 @@ INLINE void mend_weights(Consumer *c, const Work *work, float *added, float *shr
 // Returns what the output must be multiplied by to be in the unit of this step's values.
 INLINE float adopt_value_scale(Consumer *c) {
     float before = c->rows.value_scale;
-    c->rows.value_scale = step_at(&c->at)->value_scale;
+    c->rows.value_scale = c->value_scale;
     return before == c->rows.value_scale ? 1 : __fdividef(before, c->rows.value_scale);
 }
 
@@ -182,20 +167,21 @@ INLINE float adopt_value_scale(Consumer *c) {
 // CAPS_IN_TURN the warpgroup still holds its turn, and passes it here.
 INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
     float unit_log2 = work->scoring.unit_log2, shift[2], added[2], shrink[2];
-    bool shrinks = false, careful = !LATE_GUARD || c->unsettled || c->at.flags & STEP_EDGE;
+    bool shrinks = false, careful = !LATE_GUARD || c->unsettled, completes = careful || c->at.flags & STEP_EDGE;
     pin(c->s, SCORES);
     if (!MAY_REDO) release_operands(c, false);
-    if (CAPS_IN_TURN) cap_in_turn(c, work);
-    else cap_products(work, c->s);
+    cap_products(work, c->s);
+    if (CAPS_IN_TURN) pass_turn(c->at.warp);
     fused_shifts(&c->rows, unit_log2, shift);
-    if (!LATE_GUARD || RARELY(careful)) {
+    if (!LATE_GUARD || RARELY(completes)) {
         complete_scores(c, work);
-        shrinks =
-            follow_maximum(&c->rows, c->s, unit_log2, !LATE_GUARD && !(GENERAL && work->scoring.textbook), shrink);
-        c->unsettled = choose_shifts(&c->rows, c->s, &work->scoring, shift);
+        if (careful) {
+            shrinks =
+                follow_maximum(&c->rows, c->s, unit_log2, !LATE_GUARD && !(GENERAL && work->scoring.textbook), shrink);
+            c->unsettled = choose_shifts(&c->rows, c->s, &work->scoring, shift);
+        }
     }
-    if (PACK_AFTER) make_packed_weights(c, work, values, shift, added);
-    else make_weights(c, work, !careful, shift, added);
+    make_weights(c, work, !completes, shift, added);
     bool too_large = fmaxf(added[0], added[1]) > (LATE_GUARD ? 1 << SLACK : FLT_MAX);
     float change_of_unit = FP8 ? adopt_value_scale(c) : 1;
     c->rescales = __any_sync(ALL_LANES, shrinks || too_large || change_of_unit != 1);
@@ -205,12 +191,10 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
         else if (FP8 && !shrinks && !__any_sync(ALL_LANES, too_large)) shrink[0] = shrink[1] = 1;
         else if (!shrinks) mend_weights(c, work, added, shrink);
         UNROLLED_FOR (int r = 0; r < 2; r++) c->shrink[r] = shrink[r] * change_of_unit;
-        if (PACK_AFTER) pack_fragment(c->p, c->s);
     }
-    if (!PACK_AFTER) await_output(c, values); // outside the branch, as a whole warpgroup must wait together
+    await_output(c, values); // outside the branch, as a whole warpgroup must wait together
     if (!RESCALES_LATE) rescale_output(c);
     if (MAY_REDO) release_operands(c, false);
     c->rows.sum[0] += added[0], c->rows.sum[1] += added[1];
-    if (PACK_AFTER) c->at.step++;
-    else keep_weights(c);
+    keep_weights(c);
 }

@@ -1,4 +1,4 @@
-// What every persistent kernel shares. One warp, the leader, claims an item, works
+// What every persistent kernel shares. One warp, the leader, takes an item, works
 // out its steps (the blocks that the tile meets) and loads them; consumer warpgroups follow it through queues.
 //
 // All of the leader's lanes wait and loop together. Only then does its state live in uniform registers, and not spill.
@@ -13,14 +13,16 @@ enum {
     // The leader runs ahead by no more than the buffers that it fills, so entries need no barrier to free them.
     QUEUE = 8,
     CONSUMER_WARPS = 4 * GROUPS,
-    // A block's warps are the leader's warpgroup, the consumers, and those that load where the copy engine cannot.
-    LOADER_WARPS = GATHERS ? 4 * (3 - GROUPS) : 0,
+    // A block's warps are the leader's warpgroup, the consumers, and those that gather or widen.
+    LOADER_WARPS = GATHERS || FP8 ? 4 * (3 - GROUPS) : 0,
     THREADS = 32 * (4 + CONSUMER_WARPS + LOADER_WARPS),
-    PRODUCER_REGISTERS = GROUPS == 1          ? 56
-                         : GROUPS == 3        ? 32
-                         : PACKS_HEADS || FP8 ? 40
-                                              : 24,
-    LOADER_REGISTERS = GROUPS == 1 ? 112 : 72,
+    PRODUCER_REGISTERS = GROUPS == 1   ? 56
+                         : GROUPS == 3 ? 32
+                         : PACKS_HEADS ? 40
+                                       : 24,
+    LOADER_REGISTERS = FP8           ? 40
+                       : GROUPS == 1 ? 112
+                                     : 72,
     CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - LOADER_WARPS / 4 * LOADER_REGISTERS) / GROUPS / 8 * 8,
 };
 
@@ -106,7 +108,7 @@ INLINE void publish_step(Queues *queues, uint32_t n, Step step) {
     entry->slab = step.slab, entry->flags = step.flags, entry->first = step.first;
     if (KEYS_DOWN) entry->slot = step.slot, entry->turn = step.turn;
     if (MAY_DROP) entry->origin = step.origin;
-    if (LOADER_WARPS) entry->skipped = step.skipped;
+    if (GATHERS) entry->skipped = step.skipped;
     if (FP8) entry->key_scale = step.key_scale, entry->value_scale = step.value_scale;
     if (HAS_FOLLOWERS) barrier_arrive(&queues->step_full[n % QUEUE]);
 }
@@ -153,6 +155,9 @@ INLINE Walk start_walk(int count) {
 }
 
 INLINE bool needs_verdicts(const Walk *walk) { return !walk->found && walk->next < walk->count; }
+
+// At most so many steps follow the one that is held back.
+INLINE int steps_beyond(const Walk *walk) { return __popc(walk->found) + max(walk->count - walk->next, 0); }
 
 // `verdict` is on candidate walk->next + lane().
 INLINE void give_verdicts(Walk *walk, uint32_t verdict) {

@@ -71,7 +71,7 @@ INLINE void issue_scores(float *s, int depth, const void *lines, int first, cons
 INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights, const void *positions, bool add) {
     uint64_t b = descriptor(shared_address(positions), WIDTH * ROW_BYTES);
     // One instruction must fit the registers that a thread starts with, and loading warps leave only 128.
-    int part = GATHERS && columns > 128 ? 128 : columns;
+    int part = (GATHERS || FP8) && columns > 128 ? 128 : columns;
     UNROLLED_FOR (int first = 0; first < columns; first += part)
         UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++)
             mma_registers_nn(part, sums + first / 2, weights + 4 * k,

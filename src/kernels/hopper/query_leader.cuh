@@ -1,8 +1,7 @@
 // The leader of a kernel that keeps a tile of queries: it walks an item's keys, and loads what the copy engine can.
 #pragma once
 
-#include "kernels/fragment/reach.cuh"
-#include "kernels/hopper/widen_values.cuh"
+#include "kernels/hopper/scout.cuh"
 
 typedef struct {
     Ring q, k;
@@ -18,6 +17,7 @@ INLINE uint32_t judge_keys(const Work *work, const Item *item, Range seen_by_all
 }
 
 INLINE void load_queries(const Arguments *a, Leader *leader, const Item *item) {
+    if (!prefetches_early(item)) prefetch_queries(a, item);
     await_free(&TILES->q_free[leader->q.stage], leader->q.parity);
     if (elected()) {
         Barrier *full = &TILES->q_full[leader->q.stage];
@@ -75,31 +75,42 @@ INLINE void hand_over_empty(Leader *leader, bool ends) {
     advance(&leader->k, K_STAGES);
 }
 
-// Walks the blocks that the next item sees. If there is a counter of claims, lane 0 gets the next one: as late as
-// its answer can still come in time, which keeps the blocks balanced.
-INLINE void lead_item(const Arguments *a, Leader *leader, uint32_t *claim) {
+// Trained models often give the first keys the highest scores. If their block comes first, the late guard seldom fires.
+// The other weights may then be tiny. float16 would round them away, and the tensor cores drop up to 2^-25 of a large
+// sum with each one, which must stay well below a rounding step.
+INLINE bool takes_lowest_first(const Work *work, const Item *item, Range blocks, Range seen_by_all) {
+    enum { MOST_BLOCKS = (1 << 14) / TILE_KEYS };
+    return LATE_GUARD && (int)TYPE == EXA_BFLOAT16 && blocks.end - blocks.begin <= MOST_BLOCKS &&
+           covers(seen_by_all, first_key_of(work, item, blocks.begin), TILE_KEYS);
+}
+
+// Otherwise candidates count down from the last block.
+INLINE int block_of(Range blocks, bool lowest_first, int candidate) {
+    return lowest_first && candidate == 0 ? blocks.begin : blocks.end - 1 + lowest_first - candidate;
+}
+
+// Walks the blocks that the next item sees.
+INLINE void lead_item(const Arguments *a, Leader *leader, Reach reach) {
     const Work *work = &a->work;
     const Item *item = next_item(leader);
-    if (!GATHERS && elected())
-        UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++) prefetch_tile(i ? &a->d_out : &a->q, tile_slab(item));
-    Range rows = rows_of_item(work, item);
-    Reach reach = ROW_LISTS ? reach_of_rows(&work->problem, &item->sequence, item->batch, rows)
-                            : window_reach(&item->sequence, rows);
     Range blocks = key_blocks_of(work, item, reach.any);
-    int key_head = PACKS_HEADS ? item->head : (uint32_t)item->head / work->group, top = blocks.end - 1;
+    int key_head = PACKS_HEADS ? item->head : (uint32_t)item->head / work->group;
+    bool lowest_first = takes_lowest_first(work, item, blocks, reach.all);
     Walk walk = start_walk(uniform(blocks.end - blocks.begin));
+    bool has_asked = false;
     for (uint32_t flags = 0; !(flags & STEP_LAST);) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
-            give_verdicts(&walk, mine < walk.count ? judge_keys(work, item, reach.all, top - mine) : 0);
+            give_verdicts(
+                &walk, mine < walk.count ? judge_keys(work, item, reach.all, block_of(blocks, lowest_first, mine)) : 0);
         }
         int candidate;
         flags = take_step(&walk, &candidate);
         if (!flags) continue;
-        if (!PACKS_HEADS && flags & STEP_LAST && work->schedule.counter && lane() == 0)
-            *claim = atomicAdd(work->schedule.counter, 1);
+        if (HAS_SCOUT && !has_asked && steps_beyond(&walk) < NOTICE) has_asked = true, ask_for_item();
         if (BACKWARD && flags & STEP_FIRST) load_queries(a, leader, item);
-        int key = flags & STEP_REAL ? first_key_of(work, item, top - candidate) : item->sequence.keys;
+        int block = block_of(blocks, lowest_first, candidate);
+        int key = flags & STEP_REAL ? first_key_of(work, item, block) : item->sequence.keys;
         load_keys(a, leader, item, key_head, reach.any, key, flags);
         if (!BACKWARD && !GATHERS && flags & STEP_FIRST) load_queries(a, leader, item);
     }
@@ -107,13 +118,10 @@ INLINE void lead_item(const Arguments *a, Leader *leader, uint32_t *claim) {
     leader->items++;
 }
 
-// Takes tiles in the order of the schedule.
-INLINE void lead_by_claims(const Arguments *a) {
+INLINE void follow_scout(const Arguments *a) {
     Leader leader = {{0, 1}, {0, 1}};
     await_previous_kernel();
-    for (uint32_t claim = blockIdx.x; describe_item(&a->work, claim, next_item(&leader));
-         claim = uniform(claim) + gridDim.x)
-        lead_item(a, &leader, &claim);
+    while (await_found_item(leader.items)) lead_item(a, &leader, TILES->reach);
     hand_over_empty(&leader, true);
 }
 
@@ -132,7 +140,7 @@ INLINE void follow_with_values(const Arguments *a) {
 
 INLINE void produce(const Arguments *a, int warp) {
     GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
-    if (warp == 0) lead_by_claims(a);
-    else if (FP8) widen_values(warp - 1);
-    else if (!GATHERS && warp == 1 && elected()) follow_with_values(a);
+    if (warp == 0) follow_scout(a);
+    else if (warp == 2) scout(a);
+    else if (!LOADER_WARPS && warp == 1 && elected()) follow_with_values(a);
 }

@@ -1,5 +1,5 @@
-// The shared memory of kernels that keep a tile of queries and stream keys and values past it, from the last key down:
-// the forward pass, decoding, and the backward sweep for dQ, which also keeps dO.
+// The shared memory of kernels that keep a tile of queries and stream keys and values past it: the forward pass,
+// decoding, and the backward sweep for dQ, which also keeps dO.
 #pragma once
 
 #include "kernels/hopper/pipeline.cuh"
@@ -7,20 +7,23 @@
 enum {
     KEPT_TILES = BACKWARD ? 2 : 1,
     KEY_STAGE_BYTES = (1 + FP8) * KEY_TILE_BYTES, // FP8 values arrive behind their keys
-    WIDENING_WARPS = FP8 ? 3 : 0,
-    VALUE_WARPS = LATENT ? 0 : LOADER_WARPS / 2,
-    KEY_WARPS = LOADER_WARPS - VALUE_WARPS, // they load Q too
+    HAS_SCOUT = !PACKS_HEADS,
+    WIDENING_WARPS = FP8 ? LOADER_WARPS : 0,
+    VALUE_WARPS = GATHERS && !LATENT ? LOADER_WARPS / 2 : 0,
+    KEY_WARPS = GATHERS ? LOADER_WARPS - VALUE_WARPS : 0, // they load Q too
     // A loading warp moves a strip of rows at a time, each looked up by one lane.
     EVEN_STRIP = TILE_KEYS / (GATHERS ? KEY_WARPS : 1),
     STRIP = EVEN_STRIP < 32 ? EVEN_STRIP : 32,
     STRIP_ARRIVALS = 32 + 1, // each lane's copies, and the warp's own stores
 };
-static_assert(K_STAGES + 3 <= QUEUE, "the leader would overwrite an item that is still being stored");
+static_assert(K_STAGES + 3 + HAS_SCOUT <= QUEUE, "an item would be overwritten while it is still being stored");
 static_assert(!LATENT || V_STAGES == K_STAGES, "latent values share the buffers of their keys");
 
 typedef struct {
     Queues queues;
     Barrier q_full[Q_STAGES], q_free[Q_STAGES], k_full[K_STAGES], k_free[K_STAGES], v_full[V_STAGES], v_free[V_STAGES];
+    Barrier item_wanted, item_found;                        // between the leader and the scout
+    Reach reach;                                            // of the item found
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each key whose page lies outside the pool
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
     char k[K_STAGES][KEY_STAGE_BYTES];
@@ -38,6 +41,7 @@ INLINE void init_query_tiles(void) {
     init_barriers(TILES->q_free, Q_STAGES, CONSUMER_WARPS);
     init_barriers(TILES->k_free, K_STAGES, CONSUMER_WARPS + WIDENING_WARPS);
     init_barriers(TILES->v_free, V_STAGES, CONSUMER_WARPS);
+    if (HAS_SCOUT) barrier_init(&TILES->item_wanted, 1), barrier_init(&TILES->item_found, 1);
     fence_shared();
 }
 

@@ -30,8 +30,8 @@ INLINE void stage_box(uint32_t staging, const float *x, int pieces, const float 
     }
 }
 
-// This warp's own room for boxes on their way out, used in turn. Some variants need it for keys instead.
-enum { STAGING_BOXES = (FP8 && D == 128) || D == 192 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
+// This warp's own room for boxes on their way out, used in turn. One variant needs half of it for keys.
+enum { STAGING_BOXES = D == 192 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
 
 // `boxes_before` have gone through this staging since it was last known to be idle, or any even number more.
 INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, int first_box, const float *x,

@@ -1,4 +1,5 @@
-// FP8: the leader's three sibling warps widen each step's values, which arrive behind its keys, to float16.
+// FP8: a warpgroup widens each step's values, which arrive behind its keys, to float16. Its stores and the consumers'
+// exponentials share a path out of the registers, so each quarter of the multiprocessor must take an equal share.
 #pragma once
 
 #include "kernels/hopper/query_tiles.cuh"
@@ -22,6 +23,7 @@ INLINE void widen_columns(const char *narrow, uint32_t wide, int piece, bool zer
 }
 
 INLINE void widen_values(int warp) {
+    GIVE_UP_REGISTERS(LOADER_REGISTERS);
     Cursor at = {warp, {}, {0, 0}, {0, 1}};
     for (;; at.step++, advance(&at.v, V_STAGES)) {
         await_keys(&at);

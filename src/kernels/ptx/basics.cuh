@@ -54,6 +54,9 @@ INLINE void pin(float *x, int count) {
     UNROLLED_FOR (int i = 0; i < count; i++) asm volatile("" : "+f"(x[i])::"memory");
 }
 
+// Does nothing, as it names no event. But ptxas moves no instruction across it.
+INLINE void keep_order(void) { asm volatile("pmevent.mask 0;"); }
+
 // Hides what the compiler knows of a value.
 INLINE int opaque(int x) {
     asm volatile("" : "+r"(x));
