@@ -28,6 +28,7 @@ def end_a_hang():
 
 def memory_in_use():
     """Python's blocks, resident bytes, and bytes on the GPU."""
+    sys._clear_type_cache()  # it holds up to 4,096 names, by chance
     gc.collect()
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * resource.getpagesize()

@@ -156,7 +156,8 @@ class TestExtremeScores:
     def test_very_many_keys_behind_such_a_one_still_count(self, backend, dtype, keys):
         q, k = filled(backend, dtype, 0, 1, 384, 132, 64), filled(backend, dtype, 0, 1, keys, 1, 64)
         q[..., 0], k[:, 0, :, 0] = 1, 18
-        assert_near("out", exattn.attention(q, k, torch.ones_like(k), scale=1.0, out=q.float()), 1, 2**-10)
+        out = torch.full_like(q, torch.nan, dtype=torch.float32)
+        assert_near("out", exattn.attention(q, k, torch.ones_like(k), scale=1.0, out=out), 1, 2**-10)
 
     def test_one_large_key_channel(self, backend, dtype):
         q, k, v = normal(backend, dtype, *[(1, 2, 8, 8)] * 3)
