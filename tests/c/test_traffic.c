@@ -141,8 +141,9 @@ static void test_replays(void) {
     for (size_t n = 0; n < 2 * COUNT(all); n++) expect_replay_to_agree(all[n / 2], n % 2);
 }
 
-// As the benchmark's group `traffic` measured them on an H100. Its two longest problems with one head are not here: the
-// model misses them, as docs/long-contexts.md says.
+// From one run of the benchmark's group `traffic` on an H100, less its two longest problems with one head, which the
+// model missed. This guards the model against change. The counters vary, and in other runs it misses some of these too:
+// see docs/long-contexts.md.
 static void test_counters_of_the_backward_pass(void) {
     static const struct {
         Sizes sizes;
