@@ -1,6 +1,8 @@
 """What the tests of the adapters share."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from checking import difference, rounding_step
 from exattn import _native
@@ -20,6 +22,20 @@ def count_calls(monkeypatch):
 
     monkeypatch.setattr(_native, "attend", spy)
     return calls
+
+
+class Allocations(TorchDispatchMode):
+    """Notes the bytes of the largest tensor that an operator makes."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        old = {x.untyped_storage().data_ptr() for x in tree_leaves((arguments, keywords)) if torch.is_tensor(x)}
+        for x in tree_leaves(result):
+            if torch.is_tensor(x) and x.untyped_storage().data_ptr() not in old:
+                self.largest = max(self.largest, x.untyped_storage().nbytes())
+        return result
 
 
 def assert_within_bound(name, found, plain, exact, times=2):

@@ -3,21 +3,65 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from exattn import _native
 from exattn._framework import Problem
 from exattn._pytorch.schemas import as_arguments, as_problem, ops
+from exattn._pytorch.symbolic import known
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_FEW_QUERIES = 48  # for each sequence; up to so many, the kernels take longer keys for a cache
+
+
+def _autocast_type(problem: Problem) -> torch.dtype | None:
+    """A paged call stays as it is."""
+    device = problem["q"].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device) or "page_table" in problem:
+        return None
+    return torch.get_autocast_dtype(device)
 
 
 def lowered(problem: Problem) -> Problem:
-    """Only q, k and v take autocast's type. A paged cache is never copied, so such a call stays as it is."""
-    device = problem["q"].device.type
-    if device == "meta" or not torch.is_autocast_enabled(device) or "page_table" in problem:
+    """Only q, k and v take autocast's type."""
+    dtype = _autocast_type(problem)
+    if dtype is None:
         return problem
-    dtype, floats = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
-    return problem | {n: problem[n].to(dtype) for n in "qkv" if getattr(problem[n], "dtype", None) in floats}
+    return problem | {n: problem[n].to(dtype) for n in "qkv" if getattr(problem[n], "dtype", None) in _FLOATS}
+
+
+def _has_cache(problem: Problem) -> bool:
+    q, k, offsets = problem["q"], problem["k"], problem.get("cu_seqlens")
+    if q.ndim < 3 or k.ndim < 3:
+        return False
+    rows = -2 if problem.get("layout") == _native.BHSD else -3
+    sequences = offsets.numel() - 1 if isinstance(offsets, Tensor) else 1
+    are_few = True if "kv_lengths" in problem else q.shape[rows] <= _FEW_QUERIES * sequences
+    condition = (k.shape[rows] > q.shape[rows]) & are_few
+    # An exported program serves all sizes, so it must not narrow them. is_exporting() holds under torch.compile too.
+    if torch.compiler._is_exporting_flag:
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    return known(condition)
+
+
+def reading_type(problem: Problem) -> torch.dtype | None:
+    """If lowering would copy a cache, the type in which q reads it as it is. Keys that are trained are no cache."""
+    dtype = _autocast_type(problem)
+    types = [problem[n].dtype for n in "kv" if getattr(problem[n], "dtype", None) in _FLOATS]
+    if dtype is None or types.count(dtype) == len(types) or problem["q"].dtype not in _FLOATS:
+        return None
+    if not (isinstance(problem["k"], Tensor) and isinstance(problem["v"], Tensor) and _has_cache(problem)):
+        return None
+    trained = [name for name, x in problem.items() if torch.is_grad_enabled() and getattr(x, "requires_grad", False)]
+    if "k" in trained or "v" in trained or (trained and problem["k"].dtype != problem["v"].dtype):
+        return None
+    return types[0] if types[0] == types[-1] else torch.float32
 
 
 def autocast(*arguments: Any) -> Any:
-    problem = lowered(as_problem(arguments))
+    problem = as_problem(arguments)
+    reading, result = reading_type(problem), _autocast_type(problem)
+    problem = lowered(problem) if reading is None else problem | {"q": problem["q"].to(reading)}
     with torch._C._DisableAutocast():
-        return ops.attention.default(*as_arguments(problem))
+        out, lse = ops.attention.default(*as_arguments(problem))
+    return out if reading is None or "float32_results" in problem else out.to(result), lse
