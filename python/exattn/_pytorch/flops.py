@@ -1,0 +1,53 @@
+"""What FlopCounterMode counts for the operators. As for PyTorch's own, masked pairs count too."""
+
+import gc
+import sys
+from typing import Any
+
+import torch
+
+from exattn import _native
+from exattn._framework import Problem
+from exattn._pytorch.schemas import BACKWARD, as_problem, ops
+
+
+def _pairs(problem: Problem) -> Any:
+    """Of a query and a key, over all heads. Where lengths cannot be read, sequences count as equal and full."""
+    q, k = problem["q"], problem["k"]
+    rows, heads = (-2, -3) if problem.get("layout") == _native.BHSD else (-3, -2)
+    offsets, table = problem.get("cu_seqlens"), problem.get("page_table")
+    batch = q.shape[0] if offsets is None else offsets.shape[0] - 1
+    queries, keys = q.shape[rows], k.shape[rows] * (1 if table is None else table.shape[1])
+    if type(q) not in (torch.Tensor, torch.nn.Parameter) or q.is_meta:
+        pairs = queries * keys
+        return q.shape[heads] * (pairs * batch if offsets is None else pairs // max(batch if table is None else 1, 1))
+    if offsets is not None:
+        queries = offsets.diff()
+        keys = problem.get("cu_seqlens_k", offsets).diff()
+    queries, keys = (
+        torch.as_tensor(n).cpu().long() for n in (problem.get("q_lengths", queries), problem.get("kv_lengths", keys))
+    )
+    return q.shape[heads] * int((queries * keys).expand(batch).sum())
+
+
+def _forward(*arguments: Any, **results: Any) -> Any:
+    problem = as_problem(arguments)
+    return 2 * _pairs(problem) * (problem["q"].shape[-1] + problem["v"].shape[-1])
+
+
+def _backward(*arguments: Any, **results: Any) -> Any:
+    """Five products: the scores again, dq and dk over the head size, and the weights' gradient and dv over v's."""
+    problem = as_problem(arguments, BACKWARD)
+    return 2 * _pairs(problem) * (3 * problem["q"].shape[-1] + 2 * problem["v"].shape[-1])
+
+
+def register() -> None:
+    """The kernels call this, just before a counter would look. Importing the counter's module would load Triton."""
+    module = sys.modules.get("torch.utils.flop_counter")
+    if not hasattr(module, "FlopCounterMode") or ops.attention in module.flop_registry:
+        return
+    formulas = {ops.attention: _forward, ops.attention_backward: _backward}
+    module.flop_registry.update(formulas)
+    for counter in gc.get_referrers(module.FlopCounterMode):  # each has copied the registry when it was made
+        if isinstance(counter, module.FlopCounterMode):
+            counter.flop_registry = formulas | counter.flop_registry
