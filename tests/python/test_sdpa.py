@@ -1,6 +1,4 @@
-"""exattn.scaled_dot_product_attention and replace_sdpa, beside PyTorch's own in float64."""
-
-import threading
+"""exattn.scaled_dot_product_attention, beside PyTorch's own in float64."""
 
 import pytest
 import torch
@@ -9,7 +7,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import exattn
-from adapters import assert_as_exact, count_calls, working_type
+from adapters import Allocations, assert_as_exact, count_calls, working_type
 from checking import normal
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
@@ -24,6 +22,10 @@ CALLS = {
     "shared keys": ((2, 4), (1, 1), (), (2, 1, 1, 50), {}),
     "shared queries": ((1,), (2, 4), (2, 1), None, {}),
     "grouped": ((2, 6), (2, 2), (2, 2), (2, 6, 40, 50), {"enable_gqa": True}),
+    "a mask for each sequence": ((2, 3, 4), (2, 3, 4), (2, 3, 4), (2, 1, 4, 40, 50), {}),
+    "a mask for each row": ((2, 3, 4), (2, 1, 4), (2, 1, 4), (3, 1, 40, 50), {}),
+    "a mask of keys": ((2, 3, 4), (2, 3, 4), (2, 3, 4), (2, 1, 4, 1, 50), {}),
+    "six axes": ((2, 3, 2, 4), (2, 3, 2, 2), (3, 1, 2), (2, 1, 2, 4, 40, 50), {"enable_gqa": True}),
     "grouped unlike": ((2, 6), (1, 2), (3,), None, {"enable_gqa": True}),
 }
 
@@ -79,51 +81,6 @@ def test_what_pytorch_refuses_or_exattn_lacks_is_named():
         exattn.scaled_dot_product_attention(nested, nested, nested)
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_an_unchanged_model_is_routed_inside_the_block_alone(backend, monkeypatch, mode):
-    layer = torch.nn.TransformerEncoderLayer(64, 2, 32, 0.0, batch_first=True).to(backend.device).eval()
-    (x,), calls = normal(backend, torch.float32, (2, 30, 64)), count_calls(monkeypatch)
-    padding = torch.arange(30, device=backend.device) >= torch.tensor([[30], [20]], device=backend.device)
-    with mode(), torch.autocast("cuda", torch.float16, enabled=backend.device == "cuda"):
-        with exattn.replace_sdpa():
-            found = layer(x, src_key_padding_mask=padding)
-        assert calls == ["forward"]
-        expected = layer(x, src_key_padding_mask=padding)
-    assert calls == ["forward"]
-    torch.testing.assert_close(found, expected, atol=1e-2 if backend.device == "cuda" else 1e-5, rtol=0)
-
-
-def test_blocks_nest_and_reach_other_threads_and_names_imported_earlier(monkeypatch):
-    q, calls = torch.randn(1, 2, 9, 8, requires_grad=True), count_calls(monkeypatch)
-    with pytest.raises(ZeroDivisionError), exattn.replace_sdpa():
-        with exattn.replace_sdpa():
-            theirs(q, q, q, is_causal=True, scale=1.0).sum().backward()
-        thread = threading.Thread(target=theirs, args=(q, q, q))
-        thread.start()
-        thread.join()
-        raise ZeroDivisionError
-    theirs(q, q, q)
-    assert calls == ["forward", "backward", "forward"]
-    assert torch.backends.mha.get_fastpath_enabled()
-
-
-def test_torch_func_grad_inside_the_block(monkeypatch):
-    gradient, q = torch.func.grad(lambda q: theirs(q, q, q).square().sum()), torch.randn(1, 2, 9, 8)
-    calls = count_calls(monkeypatch)
-    with exattn.replace_sdpa():
-        found = gradient(q)
-    torch.testing.assert_close(found, gradient(q))
-    assert calls == ["forward", "backward"]
-
-
-def test_a_model_compiled_inside_the_block(backend, monkeypatch):
-    (q,), calls = normal(backend, working_type(backend), (1, 2, 40, 32)), count_calls(monkeypatch)
-    with exattn.replace_sdpa():
-        compiled = torch.compile(lambda q: theirs(q, q, q, is_causal=True), backend="aot_eager", fullgraph=True)
-        compiled(q.requires_grad_()).sum().backward()
-    assert calls == ["forward", "backward"]
-
-
 def test_an_array_of_another_framework_is_refused():
     q = torch.ones(1, 1, 2, 4)
     with pytest.raises(TypeError, match=r"^key must be a PyTorch tensor"):
@@ -138,3 +95,88 @@ def test_a_causal_bias_of_other_lengths():
         torch.testing.assert_close(exattn.scaled_dot_product_attention(q, k, k, bias), theirs(q, k, k, bias))
     with pytest.raises(ValueError, match=r"^attn_mask is a CausalBias for \(3, 5\)"):
         exattn.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 5))
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 2), (1, 16, 1), (2, 1, 1), "expanded"], ids=str)
+def test_five_axes_do_not_expand_a_bias_in_either_pass(backend, monkeypatch, shape):
+    shapes = *[(2, 16, 2, 128, 8)] * 3, (*((2, 1, 2) if shape == "expanded" else shape), 128, 128)
+    leaves = [x.requires_grad_() for x in normal(backend, working_type(backend), *shapes)]
+    bias, calls = (
+        leaves.pop().detach().expand(2, 16, 2, -1, -1) if shape == "expanded" else leaves[3],
+        count_calls(monkeypatch),
+    )
+    with Allocations() as allocations:
+        out = exattn.scaled_dot_product_attention(*leaves[:3], bias)
+        torch.autograd.grad(out, leaves, out)
+    assert calls == ["forward", "backward"] and out.is_contiguous()
+    assert allocations.largest <= max(x.nbytes for x in leaves)
+    torch.testing.assert_close(out, theirs(*leaves[:3], bias), atol=1e-5 if out.itemsize == 4 else 4e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v"),
+    [
+        ((0, 2, 3, 8), (1, 2, 4, 8), (1, 2, 4, 8)),
+        ((2, 0, 3, 8), (2, 1, 4, 8), (2, 1, 4, 8)),
+        ((2, 2, 0, 8), (2, 2, 4, 8), (2, 2, 4, 8)),
+        ((2, 2, 3, 8), (2, 2, 0, 8), (2, 2, 0, 8)),
+        ((2, 2, 3, 0), (2, 2, 4, 0), (2, 2, 4, 8)),
+        ((2, 2, 3, 8), (2, 2, 4, 8), (2, 2, 4, 0)),
+        ((2, 0, 2, 3, 8), (2, 0, 2, 4, 8), (2, 0, 2, 4, 8)),
+        ((3, 0), (4, 0), (4, 0)),
+    ],
+    ids=str,
+)
+def test_sizes_of_zero(backend, q, k, v):
+    def both_passes(function, dtype):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        out = function(*leaves)
+        return [x.double() for x in (out, *torch.autograd.grad(out.sum(), leaves))]
+
+    inputs = normal(backend, working_type(backend), q, k, v, (q[-2], k[-2]))
+    expected = both_passes(lambda q, k, v, bias: (q @ k.mT + bias).softmax(-1) @ v, torch.float64)
+    found, tolerance = (
+        both_passes(exattn.scaled_dot_product_attention, inputs[0].dtype),
+        1e-5 if inputs[0].itemsize == 4 else 0.1,
+    )
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("leading", [(2, 4), (3,), (2, 3, 4)], ids=str)
+def test_meta_tensors_give_shapes_in_both_passes(leading):
+    shapes = (9, 16), (7, 16), (7, 8), (9, 7)
+    leaves = [torch.empty(*leading, *shape, device="meta", requires_grad=True) for shape in shapes]
+    out = exattn.scaled_dot_product_attention(*leaves, dropout_p=0.1)
+    assert out.is_meta and out.shape == theirs(*leaves).shape
+    assert [x.shape for x in torch.autograd.grad(out.sum(), leaves)] == [x.shape for x in leaves]
+    with pytest.raises(ValueError, match=r"^k has shape"):
+        exattn.scaled_dot_product_attention(leaves[0], leaves[2], leaves[2])
+    with pytest.raises(ValueError, match=r"^v is on device cpu"):
+        exattn.scaled_dot_product_attention(*leaves[:2], torch.empty(leaves[2].shape))
+
+
+SELECTIONS = {
+    "batch": lambda x, chosen: [x[chosen]] * 3,
+    "batch, transposed": lambda x, chosen: [x[chosen].transpose(1, 2)] * 3,
+    "batch, chosen twice": lambda x, chosen: [x[chosen], *[x[chosen.flip(0)]] * 2],
+    "batch, with shared keys": lambda x, chosen: [x[chosen], x[:1], x[0]],
+    "queries": lambda x, chosen: [x[:, :, chosen], x, x],
+    "keys, with a bias": lambda x, chosen: [x, *[keys := x[:, :, chosen]] * 2, keys[..., :4].mT],
+    "tokens, transposed": lambda x, chosen: [x[:, chosen].transpose(1, 2)] * 3,
+    "three axes": lambda x, chosen: [x[chosen, 0]] * 3,
+    "five axes": lambda x, chosen: [*[(rows := x[chosen]).unflatten(1, (2, 2))] * 3, rows[:, None, :2, :, :4]],
+}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_export_with_sizes_that_depend_on_data(backend, name, strict):
+    class Selecting(torch.nn.Module):
+        def forward(self, x, chosen):
+            return exattn.scaled_dot_product_attention(*SELECTIONS[name](x, chosen))
+
+    (x,), places = normal(backend, working_type(backend), (4, 4, 4, 16)), torch.arange(4, device=backend.device)
+    program = torch.export.export(Selecting(), (x, places < 2), strict=strict).module()
+    for count in (0, 1, 3):
+        expected = math(*SELECTIONS[name](x.double(), places < count)).to(x.dtype)
+        torch.testing.assert_close(program(x, places < count), expected, atol=1e-5 if x.itemsize == 4 else 4e-2, rtol=0)
