@@ -14,8 +14,8 @@ import exattn.torch_ops  # noqa: F401 (registers the kernels)
 from exattn import _native, _operators
 from exattn._framework import Array, Framework, Problem
 from exattn._problem import refuse_serving_gradients
-from exattn._pytorch import autograd
-from exattn._pytorch.autocast import lowered
+from exattn._pytorch import autograd, meta
+from exattn._pytorch.autocast import lowered, reading_type
 from exattn._pytorch.schemas import APPENDED, as_arguments, ops
 
 _DIFFERENTIABLE = tuple(_operators.GRADIENT_OF)
@@ -26,6 +26,8 @@ _NO_HOOK = Tensor.__torch_dispatch__
 def _needs_dispatcher(problem: Problem) -> bool:
     """Whether something traces or transforms the call, or a tensor has no memory for C to read."""
     if is_dynamo_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
+        return True
+    if forward_ad._current_level >= 0:  # the operators look for tangents
         return True
     for value in problem.values():
         if type(value) not in _PLAIN_TYPES and getattr(type(value), "__torch_dispatch__", _NO_HOOK) is not _NO_HOOK:
@@ -50,11 +52,6 @@ def _refuse_what_has_no_gradient(problem: Problem) -> None:
         raise ValueError("out= has no autograd, but an argument requires grad; leave it out, or use torch.no_grad()")
     refuse_serving_gradients(problem)
     autograd.refuse_trained_slopes(problem)
-
-
-def _refuse_tangents(values: Iterable[object]) -> None:
-    if any(isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values):
-        autograd.refuse_forward_mode()
 
 
 class _Attention(Function):
@@ -123,7 +120,8 @@ class PyTorch(Framework):
         return like.new_empty(size=shape, dtype=dtype)  # PyTorch parses the keyword faster
 
     def empty_output(self, q: Tensor) -> Tensor:
-        return torch.empty_like(q) if q.is_contiguous() else q.new_empty(size=q.shape)
+        # Whether a traced tensor is contiguous may depend on data.
+        return torch.empty_like(q) if type(q) is Tensor and q.is_contiguous() else q.new_empty(size=q.shape)
 
     def empty_like(self, like: Tensor) -> Tensor:
         return torch.empty_like(like) if like.stride()[-1:] == (1,) else like.new_empty(like.shape)
@@ -136,14 +134,17 @@ class PyTorch(Framework):
         return torch.randint(2**63 - 1, (1,), device=like.device)
 
     def attention(self, problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor]:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(problem.values())
         if _is_any_autocast_enabled():
+            if reading_type(problem) is not None:  # the operator's own rule keeps the cache
+                return _dispatch(problem)
             problem = lowered(problem)
         differentiated = _is_differentiated(problem)
         if differentiated:
             _refuse_what_has_no_gradient(problem)
         if _needs_dispatcher(problem):
+            return _dispatch(problem)
+        if problem["q"].is_meta:
+            meta.check(problem)
             return _dispatch(problem)
         if not differentiated:
             return _operators.forward(self, problem, return_lse)
@@ -158,7 +159,7 @@ class PyTorch(Framework):
 
     def append(self, arrays: Problem, layout: int, interleaved: bool, compute_scales: bool) -> None:
         if _needs_dispatcher(arrays):
-            ops.append.default(*[arrays.get(name) for name in APPENDED], layout, interleaved, compute_scales)
+            ops.append.default(*map(arrays.get, APPENDED), layout, interleaved, compute_scales=compute_scales)
         else:
             super().append(arrays, layout, interleaved, compute_scales)
 
@@ -167,8 +168,6 @@ class PyTorch(Framework):
 
     def merge(self, outs: tuple[Tensor, ...], lses: tuple[Tensor, ...], layout: int) -> tuple[Tensor, Tensor]:
         parts = {str(number): part for number, part in enumerate((*outs, *lses))}
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(parts.values())
         if not (_needs_dispatcher(parts) or _is_differentiated(parts)):
             return _operators.merge(self, outs, lses, layout)
         out, lse = ops.merge.default(outs, lses, layout)

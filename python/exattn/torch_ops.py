@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from exattn import _native, _operators
 from exattn._framework import named_framework
-from exattn._pytorch import autograd
+from exattn._pytorch import autograd, flops, writes
 from exattn._pytorch.autocast import autocast
 from exattn._pytorch.schemas import APPENDED, BACKWARD, FORWARD, as_problem, library, ops
 from exattn._pytorch.vmap import map_as_batch, map_in_turn
@@ -21,6 +22,7 @@ __all__: list[str] = []
 
 # With runs=False a kernel only allocates, which is what fake tensors need.
 def _attention(runs: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+    flops.register()
     framework, problem = named_framework("torch"), as_problem(arguments)
     if problem.pop("float32_results", False):
         q, v = problem["q"], problem["v"]
@@ -30,6 +32,7 @@ def _attention(runs: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attention_backward(runs: bool, *arguments: Any) -> tuple[Tensor, ...]:
+    flops.register()
     framework, problem = named_framework("torch"), as_problem(arguments, BACKWARD)
     wanted = [name for name in ("bias", "sinks") if problem.pop(f"needs_d_{name}", False) and name in problem]
     if problem.pop("float32_results", False):
@@ -79,12 +82,18 @@ for _name, _kernel, _fake in (
     ("merge", _merge, _fake_merge),
     ("merge_backward", _merge_backward, _fake_merge_backward),
     ("append", _append, lambda *arguments: None),
+    ("appended", writes.appended, writes.fake_appended),
+    ("append_within", writes.append_within, lambda *arguments: None),
     ("quantize", _quantize, lambda *arguments: None),
 ):
     library.impl(_name, _kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"exattn::{_name}", _fake)
 for _name in ("attention", "attention_backward", "merge", "merge_backward"):
     library.impl(_name, getattr(autograd, _name), "Autograd")
+for _name in ("append", "appended", "quantize"):
+    library.impl(_name, partial(autograd.without_derivative, getattr(ops, _name).default), "Autograd")
+torch.library.register_torch_dispatch("exattn::append", FunctionalTensorMode, writes.functional_append)
+torch.library.register_torch_dispatch("exattn::quantize", FunctionalTensorMode, writes.functional_quantize)
 torch.library.register_vmap("exattn::attention", partial(map_as_batch, ops.attention, FORWARD))
 torch.library.register_vmap("exattn::attention_backward", partial(map_as_batch, ops.attention_backward, BACKWARD))
 torch.library.register_vmap("exattn::merge", partial(map_in_turn, ops.merge))

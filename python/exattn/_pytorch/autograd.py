@@ -3,18 +3,20 @@
 torch.func.grad refuses what torch.library.register_autograd makes. These act on one level of it, as PyTorch's own do.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from exattn import _operators
 from exattn._framework import Problem
 from exattn._pytorch.schemas import BACKWARD, OPTIONS, as_arguments, as_problem, ops
+from exattn._pytorch.seeds import keep_seed
 
 
 def refuse_trained_slopes(problem: Problem) -> None:
@@ -26,8 +28,12 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
     raise NotImplementedError("exattn has no second derivative")
 
 
-def refuse_forward_mode(ctx: Any = None, *tangents: Any) -> NoReturn:
-    raise NotImplementedError("exattn has no forward-mode derivative")
+def refuse_tangents(values: Iterable[object]) -> None:
+    """A kernel that never looks at a tangent would make it zero."""
+    if forward_ad._current_level < 0:
+        return
+    if any(isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values):
+        raise NotImplementedError("exattn has no forward-mode derivative")
 
 
 def is_batched(*gradients: object) -> bool:
@@ -41,6 +47,8 @@ def save(ctx: Any, problem: Problem) -> None:
     ctx.scalars = {name: value for name, value in problem.items() if not isinstance(value, Tensor)}
     ctx.save_for_backward(*(problem[name] for name in ctx.names))
     ctx.set_materialize_grads(False)
+    if "device_seed" in problem:  # checkpointing drops what is saved, and may draw another
+        ctx.scalars["device_seed"] = problem["device_seed"]
 
 
 def _incoming(d_out: Tensor | None, d_lse: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -82,15 +90,13 @@ def _is_recorded(*arguments: Any) -> bool:
 
 
 # Each `forward` enables gradients again, for the outer levels of torch.func.
-class _Node(_SingleLevelFunction):
-    jvp = staticmethod(refuse_forward_mode)
-
-
-class _Attention(_Node):
+class _Attention(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         problem = as_problem(arguments)
         refuse_trained_slopes(problem)
+        if "device_seed" in problem:
+            keep_seed(problem["device_seed"])
         with torch.enable_grad():
             out, lse = _below(ops.attention.default, *arguments)
         problem.pop("float32_results", None)
@@ -103,7 +109,7 @@ class _Attention(_Node):
         return (*gradients, *[None] * len(OPTIONS))[: len(ctx.needs_input_grad)]
 
 
-class _Merge(_Node):
+class _Merge(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, layout: int, count: int, *parts: Tensor) -> Any:
         with torch.enable_grad():
@@ -122,7 +128,7 @@ class _Merge(_Node):
         return None, None, *ops.merge_backward.default(*d_merged, out, lse, outs, lses, ctx.layout)
 
 
-class _Gradients(_Node):
+class _Gradients(_SingleLevelFunction):
     """Ties gradients to all that they depend on, so that a second derivative fails instead of being zero."""
 
     @staticmethod
@@ -134,13 +140,20 @@ class _Gradients(_Node):
 
 
 def first_derivative(compute: Callable[[], Any], *sources: object) -> Any:
+    refuse_tangents(sources)
     return _apply(_Gradients, compute, *sources) if _is_recorded(*sources) else compute()
 
 
 # The kernels of the dispatcher's Autograd key.
 
 
+def without_derivative(operator: Callable[..., Any], *arguments: Any) -> Any:
+    refuse_tangents(arguments)
+    return _below(operator, *arguments)
+
+
 def attention(*arguments: Any) -> Any:
+    refuse_tangents(arguments)
     return _apply(_Attention, *arguments) if _is_recorded(*arguments) else _below(ops.attention.default, *arguments)
 
 
@@ -149,6 +162,7 @@ def attention_backward(*arguments: Any) -> Any:
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], layout: int = 0) -> Any:
+    refuse_tangents((*outs, *lses))
     if _is_recorded(*outs, *lses):
         return _apply(_Merge, layout, len(outs), *outs, *lses)
     return _below(ops.merge.default, outs, lses, layout)

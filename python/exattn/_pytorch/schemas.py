@@ -47,6 +47,7 @@ _SAVED = {"d_out": "Tensor", "d_lse": "Tensor?", "out": "Tensor", "lse": "Tensor
 FORWARD = (*_INPUTS, *OPTIONS)
 BACKWARD = (*_SAVED, *_INPUTS, "needs_d_bias", "needs_d_sinks", *OPTIONS)
 APPENDED = ("k", "v", "k_cache", "v_cache", "slots", "cos", "sin", "positions", "k_scale", "v_scale")
+CACHED = ("k_cache", "v_cache", "k_scale", "v_scale")  # those that may be written
 _DEFAULTS = {name: default for name, (_, default) in OPTIONS.items()}
 _NUMBERS = tuple(name for name, (kind, _) in OPTIONS.items() if kind.startswith(("float", "SymInt")))
 
@@ -57,6 +58,10 @@ def _schema(required: dict[str, str]) -> str:
     return ", ".join([*(f"{kind} {name}" for name, kind in required.items()), *options])
 
 
+_APPENDING = "int layout, bool interleaved, bool compute_scales"
+# See writes.py. `views` has "name owner type rank" for each, and `places` its first byte, shape and strides.
+_VIEWS = f"str[] views, SymInt[] places, {', '.join(f'Tensor? {name}' for name in APPENDED)}, {_APPENDING}"
+
 library = torch.library.Library("exattn", "DEF")
 for _definition in (
     f"attention({_schema(_INPUTS)}) -> (Tensor, Tensor)",
@@ -66,8 +71,9 @@ for _definition in (
     "merge_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor[] outs, Tensor[] lses, int layout=0)"
     " -> Tensor[]",
     "append(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, Tensor? cos, Tensor? sin,"
-    " Tensor? positions, Tensor(c!)? k_scale, Tensor(d!)? v_scale, int layout, bool interleaved, bool compute_scales)"
-    " -> ()",
+    f" Tensor? positions, Tensor(c!)? k_scale, Tensor(d!)? v_scale, {_APPENDING}) -> ()",
+    f"appended(Tensor a, Tensor b, Tensor c, Tensor d, {_VIEWS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"append_within(Tensor(a!) a, Tensor(b!) b, Tensor(c!) c, Tensor(d!) d, {_VIEWS}) -> ()",
     "quantize(Tensor x, Tensor(a!) out, Tensor(b!) scales, int layout, bool hadamard) -> ()",
 ):
     library.define(_definition, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
