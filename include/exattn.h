@@ -40,6 +40,7 @@ typedef enum exa_type {
 
 #define EXA_CPU 0
 #define EXA_CUDA(ordinal) (1 + (ordinal))
+#define EXA_EVERY_DEVICE (-1) // for exa_check: each GPU that exattn has run on
 
 #define EXA_MAX_RANK 4
 #define EXA_MAX_LENGTH (1 << 30) // queries, keys, packed tokens and offsets stay below this
@@ -124,8 +125,9 @@ typedef struct exa_problem {
     // (pages, page size, key heads, size), also in a packed call. Needs kv_lengths, and replaces cu_seqlens_k. Entries
     // past a length, or wholly before every row's window, may hold anything.
     exa_tensor page_table;
-    // float32 multipliers of 8-bit tensors; default 1. Each broadcasts to its tensor's shape with a last axis of 1, or
-    // has ceil(rows / B) values along the tokens (the slots of a page), one for each block of B = 2, 4, 8, ... rows.
+    // float32 multipliers of 8-bit tensors; default 1, but k or v in int8 needs them. Each broadcasts to its tensor's
+    // shape with a last axis of 1, or has ceil(rows / B) values along the tokens (the slots of a page), one for each
+    // block of B = 2, 4, 8, ... rows.
     exa_tensor q_scale, k_scale, v_scale;
     int64_t batch_invariant; // a row's out and LSE depend on nothing but its own query, keys and options, to the bit
 } exa_problem;
@@ -194,7 +196,7 @@ typedef struct exa_parts {
     size_t size;
     int32_t count; // 1 to EXA_MAX_PARTS
     int32_t layout;
-    const exa_tensor *outs, *lses; // `count` of each, shaped like an exa_problem's out and lse
+    const exa_tensor *outs, *lses; // `count` of each, shaped like an exa_problem's; an infinite LSE means no keys
     exa_tensor out, lse;           // exa_merge writes them; exa_merge_backward reads them
 } exa_parts;
 
@@ -214,7 +216,7 @@ typedef struct exa_cache_update {
     exa_tensor k_cache, v_cache; // (pages, page size, key heads, size), or (batch, capacity, ...); v's are optional
     // (batch, tokens) or (tokens), all different: slot s is row s % page size of page s / page size. -1 skips a token.
     exa_tensor slots;
-    exa_tensor k_scale, v_scale; // of 8-bit caches, as in exa_problem; default 1
+    exa_tensor k_scale, v_scale; // of 8-bit caches, as in exa_problem
     // A rotary embedding turns the first 2 * pairs columns of k, by the row of the tables that `positions` names.
     exa_tensor cos, sin;  // floating (positions, pairs)
     exa_tensor positions; // broadcasts to the shape of slots
@@ -257,6 +259,10 @@ EXA_API exa_status exa_merge_backward(const exa_parts *parts, const exa_part_gra
 // writes blocks->tiles, numbering the mixed tiles from 0. With it, it reads blocks->tiles and writes the bits.
 EXA_API exa_status exa_build_block_mask(const exa_tensor *mask, const exa_block_mask *blocks,
                                         const exa_context *context);
+
+// A GPU's kernels make bad lengths, offsets, pages, slots and tiles harmless, and report them. The next call that would
+// run on that GPU then fails with EXA_INVALID_VALUE instead. This waits for the device's work, and fails likewise.
+EXA_API exa_status exa_check(int32_t device);
 
 // The message of this thread's last failure. It stays valid until the thread's next failure.
 EXA_API const char *exa_last_error(void);

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from exattn import _operators
+from exattn import _native, _operators
 from exattn._block_mask import BlockMask
 from exattn._framework import Array, framework_of
 from exattn._problem import common_fields, layout_number, normalise
@@ -169,9 +169,17 @@ def merge(
 ) -> tuple[Array, Array]:
     """Joins attention over separate sets of keys into (out, lse) over all of them. Differentiable in PyTorch.
 
-    Sinks belong to one part only.
+    Sinks belong to one part only. An infinite LSE, of either sign, means that the row saw none of a part's keys.
     """
     outs, lses = tuple(outs), tuple(lses)
     if not outs:
         raise ValueError("outs is empty; there must be at least one part")
     return framework_of(outs[0], "outs[0]").merge(outs, lses, layout_number(layout))
+
+
+def check() -> None:
+    """Waits for each GPU that exattn has run on, and raises ValueError if a kernel there has met a bad value.
+
+    Kernels make bad lengths, offsets, pages and slots harmless, and report them. Without this, a later call raises it.
+    """
+    _native.check()

@@ -215,6 +215,13 @@ static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return none_if(succeeded(status));
 }
 
+static PyObject *check(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    PyThreadState *thread = PyEval_SaveThread();
+    exa_status status = exa_check(EXA_EVERY_DEVICE);
+    PyEval_RestoreThread(thread);
+    return none_if(succeeded(status));
+}
+
 static PyMethodDef functions[] = {
     {"numpy_framework", numpy_framework, METH_O, NULL},
     {"torch_framework", torch_framework, METH_O, NULL},
@@ -227,6 +234,7 @@ static PyMethodDef functions[] = {
     {"build_block_mask", build_block_mask, METH_VARARGS, NULL},
     {"append", append, METH_VARARGS, NULL},
     {"quantize", quantize, METH_VARARGS, NULL},
+    {"check", check, METH_NOARGS, NULL},
     {0},
 };
 

@@ -181,4 +181,11 @@ exa_status exa_quantize(const exa_quantization *quantization, const exa_context 
     return call.writes ? backend_of(call.device)->quantize(&job, &own_context) : EXA_OK;
 }
 
+exa_status exa_check(int32_t device) {
+    if (device < EXA_EVERY_DEVICE)
+        return exa_fail(EXA_INVALID_VALUE, "device is %d, but must be EXA_CPU, EXA_CUDA(ordinal) or EXA_EVERY_DEVICE",
+                        device);
+    return device == EXA_CPU ? EXA_OK : exa_cuda_backend.check(device);
+}
+
 const char *exa_version(void) { return EXA_VERSION; }

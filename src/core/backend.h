@@ -18,6 +18,8 @@ typedef struct {
     exa_status (*quantize)(const Quantize *job, const exa_context *context);
     // Copies device memory to the host once the stream has reached this point, for EXATTN_CHECK. NULL on the CPU.
     exa_status (*read)(int32_t device, const exa_context *context, const void *from, void *to, size_t bytes);
+    // Waits for the device, or for every one in use, and raises what its kernels have reported. NULL on the CPU.
+    exa_status (*check)(int32_t device);
 } Backend;
 
 extern const Backend exa_cpu_backend, exa_cuda_backend;

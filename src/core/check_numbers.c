@@ -39,8 +39,9 @@ static exa_status check_positions(const exa_problem *problem, Problem *p) {
         return exa_fail(EXA_INVALID_VALUE, "offset is %d, but sequence_offsets is given too; give one of them",
                         p->offset);
     bool positions_matter = p->left < OPEN_WINDOW || p->right < OPEN_WINDOW || present(&p->alibi);
-    bool anchored = present(&p->kv_lengths) || p->has_offset || present(&p->sequence_offsets);
-    if (present(&p->q_lengths) && positions_matter && !anchored)
+    bool aligns_by_lengths = positions_matter && !p->has_offset && !present(&p->sequence_offsets);
+    p->aligns_by_keys = aligns_by_lengths && present(&p->kv_lengths) && !present(&p->q_lengths);
+    if (aligns_by_lengths && present(&p->q_lengths) && !present(&p->kv_lengths))
         return exa_fail(EXA_INVALID_VALUE,
                         "q_lengths alone would align the last query in use with the last key, and show rows their "
                         "future; with causal, a window or alibi, give kv_lengths or an offset too");

@@ -170,7 +170,8 @@ exa_status exa_check_problem(Call *call, const exa_problem *problem, const exa_g
     if (gradients) TRY(check_fields(call, derivatives, COUNT(derivatives), gradients, p));
     if (gradients && present(&p->d_bias)) TRY(take_bias_shape(&problem->bias, &gradients->d_bias, p));
 
-    if (!present(&p->cu_seqlens_k) && !present(&p->page_table)) p->cu_seqlens_k = p->cu_seqlens;
+    p->shares_bounds = !present(&p->cu_seqlens_k);
+    if (p->shares_bounds && !present(&p->page_table)) p->cu_seqlens_k = p->cu_seqlens;
     if (present(&p->mask)) limit_keys(&problem->mask, p);
     if (present(&p->bias)) limit_keys(&problem->bias, p);
     // An empty mask or bias leaves no score to act on, and no element that a back end could read.

@@ -13,6 +13,10 @@ exa_status exa_check_scales(Call *call, const char *name, uint8_t traits, const 
     if (given(tensor) && !is_eight_bit(owner->type))
         return exa_fail(EXA_INVALID_TYPE, "%s is given, but %s has type %s; only 8-bit tensors have scales", name,
                         owner_role->name, exa_type_name(owner->type));
+    // Keys and values are seldom whole numbers. `q`'s scale may be part of the softmax's.
+    if (!given(tensor) && owner->type == EXA_INT8 && call->runs && owner_role->dimensions[2] == KEY_HEADS)
+        return exa_fail(EXA_INVALID_VALUE, "%s is missing, but %s has type int8; give its scales, or 1 if it has none",
+                        name, owner_role->name);
     const uint8_t *axes = owner_role->dimensions;
     traits |= BROADCASTS | (owner_role->traits & (LAID_OUT | PACKS));
     Role role = {name, FLOAT32, traits, {axes[0], ROW_BLOCKS, axes[2], ONE_COLUMN}};

@@ -1,7 +1,7 @@
-// The contents of offsets, lengths, slots, and page and tile tables. Back ends survive any; this tells the caller.
+// The contents of offsets, lengths, slots, and page and tile tables, read on the host before a call writes anything.
 #include "core/check.h"
 
-#include "core/visible.h"
+#include "core/faults.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -48,70 +48,30 @@ static void release(Mirror *mirror) {
     for (int32_t i = 0; i < mirror->count; i++) free(mirror->copies[i]);
 }
 
-static exa_status check_entry(const char *name, const View *list, int32_t index, int32_t least, int32_t most,
-                              const char *reason) {
-    int64_t value = present(list) ? integer_at(list, index, 0) : least;
-    if (value >= least && value <= most) return EXA_OK;
-    return exa_fail(EXA_INVALID_VALUE, "%s[%d] is %" PRId64 ", but must be from %d to %d%s", name, index, value, least,
-                    most, reason);
-}
-
-static exa_status check_bounds(const char *name, const View *bounds, int32_t batch, int32_t rows, const char *reason) {
-    for (int32_t i = 0; i <= batch; i++)
-        TRY(check_entry(name, bounds, i, i ? (int32_t)integer_at(bounds, i - 1, 0) : 0, rows, reason));
-    return EXA_OK;
-}
-
-// `p` has its lists on the host.
-static exa_status check_pages(Mirror *mirror, const Problem *p) {
-    View table = p->page_table;
-    TRY(bring_to_host(mirror, &table, (int64_t[]){p->batch, 1, p->keys / p->page_size, 1}));
+static exa_status check_pages(const Problem *p) {
     for (int32_t i = 0; i < p->batch; i++) {
-        Sequence s = sequence_at(p, i);
-        int32_t first_key = s.queries ? keys_of_any(&s, (Range){0, s.queries}).begin : s.keys;
-        if (first_key >= s.keys) continue;
-        for (int32_t entry = first_key / p->page_size; entry <= (s.keys - 1) / p->page_size; entry++) {
-            int64_t page = integer_at(&table, i, entry);
-            if (page < 0 || page >= p->pages)
-                return exa_fail(EXA_INVALID_VALUE,
-                                "page_table[%d, %d] is %" PRId64
-                                ", but must be one of the %d pages of k, counted from 0",
-                                i, entry, page, p->pages);
-        }
+        Range entries = pages_in_use(p, i);
+        for (int32_t entry = entries.begin; entry < entries.end; entry++)
+            if (judge_page(p, i, entry).kind) return exa_raise(judge_page(p, i, entry), "");
     }
     return EXA_OK;
 }
 
-static exa_status check_sequences(Mirror *mirror, const Problem *p) {
-    View q_bounds = p->cu_seqlens, k_bounds = p->cu_seqlens_k, offsets = p->sequence_offsets;
-    View q_lengths = p->q_lengths, kv_lengths = p->kv_lengths;
-    const char *k_bounds_name = k_bounds.data == q_bounds.data ? "cu_seqlens" : "cu_seqlens_k";
-    TRY(bring_list(mirror, &q_bounds, p->batch + 1));
-    TRY(bring_list(mirror, &k_bounds, p->batch + 1));
-    TRY(bring_list(mirror, &offsets, p->batch));
-    TRY(bring_list(mirror, &q_lengths, p->batch));
-    TRY(bring_list(mirror, &kv_lengths, p->batch));
-    if (present(&q_bounds))
-        TRY(check_bounds("cu_seqlens", &q_bounds, p->batch, p->queries, ": offsets neither fall nor run past q"));
-    if (present(&k_bounds))
-        TRY(check_bounds(k_bounds_name, &k_bounds, p->batch, p->keys, ": offsets neither fall nor run past k"));
-    bool paged = present(&p->page_table);
-    const char *room = paged ? ", the keys that a row of page_table holds" : ", the keys that the sequence has";
-    for (int32_t i = 0; i < p->batch; i++) {
-        Range q = allotted_rows(&q_bounds, i, p->queries), k = allotted_rows(&k_bounds, i, p->keys);
-        TRY(check_entry("sequence_offsets", &offsets, i, 1 - EXA_MAX_LENGTH, EXA_MAX_LENGTH - 1, ""));
-        TRY(check_entry("q_lengths", &q_lengths, i, 0, q.end - q.begin, ", the queries that the sequence has"));
-        TRY(check_entry("kv_lengths", &kv_lengths, i, 0, k.end - k.begin, room));
-        int32_t keys = used_rows(&kv_lengths, i, k.end - k.begin);
-        if (keys > p->max_keys)
-            return exa_fail(EXA_INVALID_VALUE, "%s gives sequence %d %d keys, but the mask or bias covers only %d",
-                            present(&kv_lengths) ? "kv_lengths" : k_bounds_name, i, keys, p->max_keys);
+static exa_status check_sequences(Mirror *mirror, Problem p) {
+    TRY(bring_list(mirror, &p.cu_seqlens, p.batch + 1));
+    TRY(bring_list(mirror, &p.cu_seqlens_k, p.batch + 1));
+    TRY(bring_list(mirror, &p.sequence_offsets, p.batch));
+    TRY(bring_list(mirror, &p.q_lengths, p.batch));
+    TRY(bring_list(mirror, &p.kv_lengths, p.batch));
+    for (int32_t of_keys = 0; of_keys < 2; of_keys++) {
+        const View *bounds = of_keys ? &p.cu_seqlens_k : &p.cu_seqlens;
+        for (int32_t i = 0; present(bounds) && i <= p.batch; i++)
+            TRY(exa_raise(judge_bound(&p, bounds, of_keys, i), ""));
     }
-    if (!paged) return EXA_OK;
-    Problem on_host = *p;
-    on_host.cu_seqlens = q_bounds, on_host.sequence_offsets = offsets;
-    on_host.q_lengths = q_lengths, on_host.kv_lengths = kv_lengths;
-    return check_pages(mirror, &on_host);
+    for (int32_t i = 0; i < p.batch; i++) TRY(exa_raise(judge_sequence(&p, i), ""));
+    if (!present(&p.page_table)) return EXA_OK;
+    TRY(bring_to_host(mirror, &p.page_table, (int64_t[]){p.batch, 1, p.keys / p.page_size, 1}));
+    return check_pages(&p);
 }
 
 static exa_status check_tiles(Mirror *mirror, const char *name, const TileMask *mask, int32_t batch, int32_t heads,
@@ -137,12 +97,11 @@ static exa_status check_tiles(Mirror *mirror, const char *name, const TileMask *
 }
 
 exa_status exa_check_problem_values(const Backend *backend, const exa_context *context, const Problem *p) {
-    bool lists = p->packed || present(&p->q_lengths) || present(&p->kv_lengths) || present(&p->sequence_offsets);
-    bool tiles = present(&p->tile_mask.tiles), reads = false;
+    bool lists = has_lists(p), tiles = present(&p->tile_mask.tiles), reads = false;
     if (lists || tiles) TRY(decide_to_read(backend, &reads));
     if (!reads) return EXA_OK;
     Mirror mirror = {.backend = backend, .context = context, .device = p->device};
-    exa_status status = lists ? check_sequences(&mirror, p) : EXA_OK;
+    exa_status status = lists ? check_sequences(&mirror, *p) : EXA_OK;
     if (status == EXA_OK && tiles)
         status = check_tiles(&mirror, "block_mask.tiles", &p->tile_mask, p->batch, p->heads, p->queries, p->max_keys);
     release(&mirror);
@@ -160,28 +119,30 @@ exa_status exa_check_mask_job_values(const Backend *backend, const exa_context *
     return status;
 }
 
-static exa_status refuse_token(const char *name, const Append *job, int32_t batch, int32_t token, int64_t value,
-                               int64_t count, const char *wanted) {
-    Text place = exa_tuple_text((int64_t[]){batch, token}, 2);
-    if (job->batch == 1) place = exa_tuple_text((int64_t[]){token}, 1);
-    return exa_fail(EXA_INVALID_VALUE, "%s holds %" PRId64 " at %s, but must name one of the %" PRId64 " %s", name,
-                    value, place.text, count, wanted);
+// `taken` is a hash set of 2^bits slots, each stored plus 1, that is at most half full.
+static bool take_slot(uint64_t *taken, int32_t bits, uint64_t slot) {
+    uint64_t at = slot * 0x9E3779B97F4A7C15ULL >> (64 - bits);
+    for (; taken[at]; at = (at + 1) % ((uint64_t)1 << bits))
+        if (taken[at] == slot + 1) return false;
+    taken[at] = slot + 1;
+    return true;
 }
 
-static exa_status check_tokens(Mirror *mirror, const Append *job) {
-    View slots = job->slots, positions = job->positions;
-    int64_t shape[4] = {job->batch, 1, job->tokens, 1}, capacity = (int64_t)job->pages * job->page_size;
-    TRY(bring_to_host(mirror, &slots, shape));
-    TRY(bring_to_host(mirror, &positions, shape));
-    for (int32_t batch = 0; batch < job->batch; batch++)
-        for (int32_t token = 0; token < job->tokens; token++) {
-            int64_t slot = integer_at(&slots, batch, token);
-            if (slot < -1 || slot >= capacity)
-                return refuse_token("slots", job, batch, token, slot, capacity, "slots of k_cache, or be -1 for none");
-            if (slot == -1 || !present(&positions)) continue;
-            int64_t position = integer_at(&positions, batch, token);
-            if (position < 0 || position >= job->angles)
-                return refuse_token("positions", job, batch, token, position, job->angles, "rows of cos and sin");
+static exa_status check_tokens(Mirror *mirror, Append job) {
+    int64_t shape[4] = {job.batch, 1, job.tokens, 1};
+    TRY(bring_to_host(mirror, &job.slots, shape));
+    TRY(bring_to_host(mirror, &job.positions, shape));
+    int32_t bits = 1;
+    while ((int64_t)1 << (bits - 1) < min64((int64_t)job.batch * job.tokens, count_slots(&job))) bits++;
+    uint64_t *taken = calloc((size_t)1 << bits, sizeof *taken);
+    if (!taken) return exa_fail(EXA_UNSUPPORTED, "slots has more tokens than the host has the memory to check");
+    mirror->copies[mirror->count++] = (char *)taken;
+    for (int32_t batch = 0; batch < job.batch; batch++)
+        for (int32_t token = 0; token < job.tokens; token++) {
+            Fault fault = judge_token(&job, batch, token);
+            if (!fault.kind && fault.value != -1 && !take_slot(taken, bits, (uint64_t)fault.value))
+                fault.kind = REPEATED_SLOT;
+            TRY(exa_raise(fault, ""));
         }
     return EXA_OK;
 }
@@ -191,7 +152,7 @@ exa_status exa_check_append_values(const Backend *backend, const exa_context *co
     if (job->tokens) TRY(decide_to_read(backend, &reads));
     if (!reads) return EXA_OK;
     Mirror mirror = {.backend = backend, .context = context, .device = job->device};
-    exa_status status = check_tokens(&mirror, job);
+    exa_status status = check_tokens(&mirror, *job);
     release(&mirror);
     return status;
 }

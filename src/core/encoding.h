@@ -22,6 +22,7 @@ typedef struct {
     View cos, sin;            // (ROW: position, COLUMN: pair)
     int32_t angles, pairs;    // their shape; no pairs without a rotary embedding
     bool interleaved, computes_scales;
+    Report *report; // on a GPU
 } Append;
 
 enum { MOST_MIXED_COLUMNS = 256 };

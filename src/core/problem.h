@@ -5,12 +5,15 @@
 
 #include "core/view.h"
 
+typedef struct Report Report; // see faults.h
+
 // A mask as tiles of EXA_MASK_TILE squared; see exa_block_mask. An index past `mixed` counts as an empty tile.
 typedef struct {
     View tiles;     // int32 (BATCH, HEAD, ROW: query tile, COLUMN: key tile)
     uint32_t *bits; // aligned to 16 bytes
     int64_t mixed;
-    int32_t rows; // of bits in a mixed tile; later rows repeat the last
+    int32_t rows;       // of bits in a mixed tile; later rows repeat the last
+    uint32_t *bad_tile; // on a GPU, in the call's Report
 } TileMask;
 
 // The float32 multipliers of an 8-bit tensor. Rows r with the same r >> shift share one.
@@ -27,6 +30,9 @@ typedef struct {
     int32_t queries, keys; // along ROW of q and of k
     int32_t max_keys;      // no sequence has more: `keys`, or fewer where a packed call's mask or bias is narrower
     bool backward, packed, has_offset, batch_invariant;
+    bool shares_bounds;  // the caller gave no cu_seqlens_k
+    bool aligns_by_keys; // positions matter, and only kv_lengths says where they are
+    Report *report;      // on a GPU, if the call has lists or a block mask
 
     float scale, softcap;
     int32_t offset;

@@ -11,7 +11,9 @@ enum { TILE_MIXED = 0 }; // beside EXA_TILE_EMPTY and EXA_TILE_FULL, where the i
 SHARED int32_t mask_tile(const TileMask *mask, int32_t batch, int32_t head, int32_t token, int32_t key) {
     int64_t at = index_of(&mask->tiles, batch, head, (uint32_t)token / EXA_MASK_TILE, (uint32_t)key / EXA_MASK_TILE);
     int32_t tile = ((const int32_t *)mask->tiles.data)[at];
-    return tile < EXA_TILE_FULL || tile >= mask->mixed ? EXA_TILE_EMPTY : tile;
+    if (tile >= EXA_TILE_EMPTY && tile < mask->mixed) return tile;
+    if (mask->bad_tile) *mask->bad_tile = 1;
+    return EXA_TILE_EMPTY;
 }
 
 // In a mixed tile, the row's words from the one that holds `key`.

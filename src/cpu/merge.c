@@ -17,6 +17,12 @@ typedef struct {
 
 static float *row_float(const Row *row, const View *view) { return float_at(view, row->batch, row->head, row->row); }
 
+// FlashAttention-2 gives a row without keys +inf.
+static float lse_of(const Row *row, const Part *part) {
+    float lse = *row_float(row, &part->lse);
+    return lse == INFINITY ? -INFINITY : lse;
+}
+
 static void load_piece(const Row *row, const View *view, int32_t column, int32_t count, float *to) {
     row->kernels->load_rows(matrix_at(view, row->batch, row->head, row->row, column), 1, count, to, 0);
 }
@@ -29,9 +35,9 @@ static void store_piece(const Row *row, const View *view, int32_t column, int32_
 // weights taken from a large one would not sum to 1.
 static float weigh_parts(const Merge *merge, Row *row) {
     float peak = -INFINITY, total = 0;
-    for (int32_t i = 0; i < merge->count; i++) peak = fmaxf(peak, *row_float(row, &merge->parts[i].lse));
+    for (int32_t i = 0; i < merge->count; i++) peak = fmaxf(peak, lse_of(row, &merge->parts[i]));
     for (int32_t i = 0; i < merge->count; i++) {
-        float lse = *row_float(row, &merge->parts[i].lse);
+        float lse = lse_of(row, &merge->parts[i]);
         row->weights[i] = lse == -INFINITY ? 0 : expf(lse - peak);
         total += row->weights[i];
     }
@@ -45,7 +51,7 @@ static void merge_row(const Merge *merge, Row *row) {
         int32_t count = min32(merge->columns - column, PIECE);
         for (int32_t c = 0; c < count; c++) sum[c] = 0;
         for (int32_t i = 0; i < merge->count; i++) {
-            if (*row_float(row, &merge->parts[i].lse) == -INFINITY) continue; // its output may hold anything
+            if (lse_of(row, &merge->parts[i]) == -INFINITY) continue; // its output may hold anything
             load_piece(row, &merge->parts[i].out, column, count, piece);
             for (int32_t c = 0; c < count; c++) sum[c] += row->weights[i] * piece[c];
         }

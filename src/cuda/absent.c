@@ -48,5 +48,7 @@ static exa_status read_back(int32_t device, const exa_context *context, const vo
     return refuse();
 }
 
+static exa_status check(int32_t device) { return device == EXA_EVERY_DEVICE ? EXA_OK : refuse(); }
+
 const Backend exa_cuda_backend = {
-    exa_size_gpu_workspace, exa_explain_on_gpu, attend, merge, build_block_mask, append, quantize, read_back};
+    exa_size_gpu_workspace, exa_explain_on_gpu, attend, merge, build_block_mask, append, quantize, read_back, check};

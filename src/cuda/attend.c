@@ -2,6 +2,7 @@
 
 #include "cuda/parts.h"
 #include "cuda/plan.h"
+#include "cuda/reports.h"
 #include "cuda/tensor_map.h"
 
 static exa_status encode_inputs(Arguments *a, const Variant *variant) {
@@ -52,11 +53,8 @@ static exa_status launch_copies(Queue queue, const Copies *copies) {
 }
 
 static exa_status launch_scheduling(Queue queue, const Problem *given, const Plan *plan) {
-    Scheduling job = {plan->work.problem,
-                      given->cu_seqlens,
-                      given->cu_seqlens_k,
-                      plan->sweep_count,
-                      {plan->sweeps[0].schedule, plan->sweeps[1].schedule}};
+    Scheduling job = {plan->work.problem,      given->cu_seqlens, given->cu_seqlens_k,
+                      !plan->decoding_variant, plan->sweep_count, {plan->sweeps[0].schedule, plan->sweeps[1].schedule}};
     return exa_launch_support(queue, SCHEDULE, 1, &job);
 }
 
@@ -79,7 +77,7 @@ static exa_status launch_decoding(Queue queue, const Variant *variant, const Arg
     const RunOrder *order = &a->work.runs.order;
     int64_t blocks = (int64_t)order->teams * order->members;
     TRY(launch_variant(queue, variant, blocks, a));
-    return exa_launch_support(queue, JOIN_PIECES, order->splits ? 2 * blocks : 0, &a->work);
+    return exa_launch_support(queue, JOIN_PIECES, order->splits ? 2 * blocks : has_lists(&a->work.problem), &a->work);
 }
 
 static exa_status launch_sweep(Queue queue, const Plan *plan, const Sweep *sweep, const Arguments *a) {
@@ -91,10 +89,18 @@ static exa_status launch_sweep(Queue queue, const Plan *plan, const Sweep *sweep
     return exa_launch_support(queue, JOIN_PARTS, exa_striding_blocks(queue.gpu, threads), &work);
 }
 
+static exa_status give_report(const Gpu *gpu, Problem *p) {
+    if (!has_lists(p) && !present(&p->tile_mask.tiles)) return EXA_OK;
+    TRY(exa_map_report(gpu, &p->report));
+    p->tile_mask.bad_tile = &p->report->bad_tile;
+    return EXA_OK;
+}
+
 exa_status exa_attend_on_gpu(Queue queue, const Problem *problem, void *workspace) {
     Plan plan;
     Arguments decoding, sweeps[2], bias;
     TRY(exa_plan_on_gpu(problem, queue.gpu, workspace, &plan));
+    TRY(give_report(queue.gpu, &plan.work.problem));
     TRY(exa_load_support(queue.gpu));
     if (plan.decoding_variant) TRY(prepare_variant(queue.gpu, &plan, plan.decoding_variant, NULL, &decoding));
     for (int i = 0; i < plan.sweep_count; i++)

@@ -1,17 +1,24 @@
 // The GPU back end: each call finds its GPU, makes a context current and queues kernels on the caller's stream.
 #include "core/backend.h"
 
+#include <stdatomic.h>
+
 #include "cuda/attend.h"
 #include "cuda/explain.h"
+#include "cuda/reports.h"
 #include "kernels/work.h"
 
 typedef exa_status Action(Queue queue, const void *job, const exa_context *context);
+
+static atomic_bool has_run[MOST_GPUS];
 
 static exa_status on_gpu(int32_t device, Action *action, const void *job, const exa_context *context) {
     Queue queue = {NULL, context->stream};
     bool pushed = false;
     TRY(exa_find_gpu(device, &queue.gpu));
+    TRY(exa_raise_report(queue.gpu));
     TRY(exa_enter_gpu(queue.gpu, &pushed));
+    atomic_store_explicit(&has_run[queue.gpu->ordinal], true, memory_order_relaxed);
     exa_status status = action(queue, job, context);
     exa_leave_gpu(pushed);
     return status;
@@ -39,6 +46,9 @@ static exa_status merge(const Merge *job, const exa_context *context) {
 static exa_status queue_block_mask(Queue queue, const void *job, const exa_context *context) {
     (void)context;
     MaskCut cut = {*(const MaskJob *)job, .writes_tiles = !((const MaskJob *)job)->writes_bits};
+    Report *report = NULL;
+    TRY(exa_map_report(queue.gpu, &report));
+    cut.job.tile_mask.bad_tile = &report->bad_tile;
     TRY(exa_launch_support(queue, CUT_MASK, mask_tile_count(&cut.job), &cut));
     return cut.writes_tiles ? exa_launch_support(queue, NUMBER_TILES, 1, job) : EXA_OK;
 }
@@ -49,9 +59,11 @@ static exa_status build_block_mask(const MaskJob *job, const exa_context *contex
 
 static exa_status queue_append(Queue queue, const void *argument, const exa_context *context) {
     (void)context;
-    const Append *job = argument;
-    int64_t rows = min64((int64_t)job->batch * job->tokens * job->heads * job->tensors, INT32_MAX);
-    return exa_launch_support(queue, APPEND_ROWS, exa_striding_blocks(queue.gpu, 32 * rows), job);
+    Append job = *(const Append *)argument;
+    TRY(exa_map_report(queue.gpu, &job.report));
+    int64_t rows = min64((int64_t)job.batch * job.tokens * job.heads * job.tensors, INT32_MAX);
+    return exa_launch_support(queue, APPEND_ROWS, slot_auditors(&job) + exa_striding_blocks(queue.gpu, 32 * rows),
+                              &job);
 }
 
 static exa_status append(const Append *job, const exa_context *context) {
@@ -91,5 +103,23 @@ static exa_status read_back(int32_t device, const exa_context *context, const vo
     return on_gpu(device, await_transfer, &(Transfer){from, to, bytes}, context);
 }
 
+// A report that is there already must not be raised before the wait, or the work in flight could leave another.
+static exa_status check_gpu(int32_t device) {
+    const Gpu *gpu = NULL;
+    bool pushed = false;
+    TRY(exa_find_gpu(device, &gpu));
+    TRY(exa_enter_gpu(gpu, &pushed));
+    exa_status status = exa_driver_status(exa_driver.cuCtxSynchronize(), "cuCtxSynchronize");
+    exa_leave_gpu(pushed);
+    return status == EXA_OK ? exa_raise_report(gpu) : status;
+}
+
+static exa_status check(int32_t device) {
+    if (device != EXA_EVERY_DEVICE) return check_gpu(device);
+    for (int32_t ordinal = 0; ordinal < MOST_GPUS; ordinal++)
+        if (has_run[ordinal]) TRY(check_gpu(EXA_CUDA(ordinal)));
+    return EXA_OK;
+}
+
 const Backend exa_cuda_backend = {
-    exa_size_gpu_workspace, exa_explain_on_gpu, attend, merge, build_block_mask, append, quantize, read_back};
+    exa_size_gpu_workspace, exa_explain_on_gpu, attend, merge, build_block_mask, append, quantize, read_back, check};

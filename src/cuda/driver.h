@@ -24,6 +24,10 @@
     X(cuKernelSetAttribute)                                                                                            \
     X(cuTensorMapEncodeTiled)                                                                                          \
     X(cuLaunchKernelEx)                                                                                                \
+    X(cuThreadExchangeStreamCaptureMode)                                                                               \
+    X(cuMemHostRegister_v2)                                                                                            \
+    X(cuMemHostGetDevicePointer_v2)                                                                                    \
+    X(cuCtxSynchronize)                                                                                                \
     X(cuMemcpyDtoHAsync_v2)                                                                                            \
     X(cuStreamSynchronize)
 

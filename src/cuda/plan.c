@@ -184,7 +184,7 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
     *p = *problem;
     plan->work.group = p->heads / p->kv_heads;
     plan->work.scoring = scoring_of(p);
-    plan->ragged = p->packed || present(&p->q_lengths) || present(&p->kv_lengths) || present(&p->sequence_offsets);
+    plan->ragged = has_lists(p);
     exa_stage_tensors(&plan->work, &arena, &plan->before, &plan->after);
     if (present(&p->mask)) plan->cut = (MaskCut){take_dense_mask(p, &arena), .writes_tiles = true};
     if (p->backward) plan_backward(plan, &target, &arena);

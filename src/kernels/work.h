@@ -2,16 +2,18 @@
 #ifndef EXA_KERNELS_WORK_H
 #define EXA_KERNELS_WORK_H
 
-#include "core/cache.h"
+#include "core/faults.h"
 #include "core/runs.h"
 
 enum {
     COLUMN_MULTIPLE = 8, // kernels move rows in pieces of 16 bytes
     HOPPER_SHARED_BYTES = 227 * 1024,
     SUPPORT_THREADS = 256,
-    SCAN_THREADS = 1024, // of the kernels that run as a single block
-    JOIN_THREADS = 128,  // so that a block finds registers beside the decoding kernel
-    PART_COLUMNS = 4,    // that a thread joins of a split tile's results
+    SCAN_THREADS = 1024,     // of the kernels that run as a single block
+    JOIN_THREADS = 128,      // so that a block finds registers beside the decoding kernel
+    PART_COLUMNS = 4,        // that a thread joins of a split tile's results
+    AUDITING_BLOCKS = 64,    // at most, of a kernel that has other work
+    AUDITED_SLOTS = 1 << 16, // that a block of `append` has a bit for
     BIAS_TILE = 64,
     LARGEST_HEAD = 256, // of the Hopper kernels, but for a few forward ones
     LATENT_KEYS = 576,
@@ -84,6 +86,7 @@ typedef struct {
 typedef struct {
     Problem problem; // its packed offsets lie in the workspace, and become a clamped and rising copy of these
     View given_offsets, given_offsets_k;
+    bool audits; // the lengths and pages, unless the kernel that joins a decoding kernel's pieces will
     int32_t count;
     Schedule schedules[2];
 } Scheduling;
@@ -98,6 +101,10 @@ typedef struct {
     int32_t batch, heads, rows;
     int32_t from_columns, to_columns; // columns that `from` lacks become zero
 } Copy;
+
+SHARED int32_t slot_auditors(const Append *job) {
+    return clamp(ceil_div(count_slots(job), AUDITED_SLOTS), 1, AUDITING_BLOCKS);
+}
 
 SHARED bool is_windowed(const Problem *p) { return p->left != OPEN_WINDOW || p->right != OPEN_WINDOW; }
 

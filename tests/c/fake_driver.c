@@ -172,6 +172,26 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode before = fake_driver.capture_mode;
+    fake_driver.capture_mode = *mode, *mode = before;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void *address, size_t bytes, unsigned flags) {
+    ENTER();
+    REQUIRE(is_current(NULL) && !fake_driver.registered && fake_driver.capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+    REQUIRE((uintptr_t)address % 4096 == 0 && bytes % 4096 == 0 && flags & CU_MEMHOSTREGISTER_PORTABLE);
+    return fake_driver.registered = address, CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *mapped, void *address, unsigned flags) {
+    if (address != fake_driver.registered || flags) return CUDA_ERROR_INVALID_VALUE;
+    return *mapped = (uintptr_t)address + DEVICE_BIT, CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void) { return cuStreamSynchronize(NULL); }
+
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
     ENTER();
     REQUIRE(is_current(stream) && from & DEVICE_BIT);

@@ -31,6 +31,8 @@ typedef struct {
     CUcontext current;
     void (*on_launch)(const char *kernel, const CUlaunchConfig *config, const void *argument);
 
+    void *registered; // host memory that kernels can write; a reset of the device would clear this
+    CUstreamCaptureMode capture_mode;
     int calls, loads, launches, waits, pushed;
     const char *failed; // the function that was made to fail
 } FakeDriver;

@@ -76,6 +76,21 @@ static exa_tensor random_lengths(const Scene *s, Rows (*allotted)(const Scene *,
     return lengths;
 }
 
+void align_by_both_lengths(Scene *s) {
+    exa_problem *p = &s->problem;
+    if (!p->kv_lengths.type || p->q_lengths.type) return;
+    bool is_square = false;
+    for (int64_t n = 0; n < s->recipe.batch; n++) {
+        int64_t room = p->page_table.type ? p->page_table.shape[1] * p->k.shape[p->layout == EXA_BHSD ? 2 : 1]
+                                          : key_rows(s, n).count;
+        is_square |= query_rows(s, n).count == room;
+    }
+    if (!is_square) return;
+    exa_tensor lengths = TENSOR(any_integer(), spacing(s), s->recipe.batch);
+    for (int64_t n = 0; n < s->recipe.batch; n++) set(&lengths, AT(0, 0, 0, n), (double)query_rows(s, n).count);
+    p->q_lengths = lengths;
+}
+
 static void add_positions(Scene *s) {
     const Recipe *r = &s->recipe;
     exa_problem *p = &s->problem;
@@ -84,6 +99,7 @@ static void add_positions(Scene *s) {
     if (has(s, Q_LENGTHS)) p->q_lengths = random_lengths(s, query_rows);
     if (has(s, KV_LENGTHS) || (has(s, Q_LENGTHS) && !has(s, OFFSET | SEQUENCE_OFFSETS)))
         p->kv_lengths = random_lengths(s, key_rows);
+    align_by_both_lengths(s);
     p->causal = has(s, CAUSAL), p->has_window = has(s, WINDOW);
     for (int side = 0; side < 2 && p->has_window; side++)
         p->window[side] = one_in(3) ? between(-1, 1) : between(2, 150);

@@ -62,6 +62,8 @@ static inline Index laid_out(int32_t layout, int64_t batch, int64_t token, int64
 }
 
 void make_scene(Scene *s, Recipe recipe);
+// Adds the full q_lengths where kv_lengths alone could be refused.
+void align_by_both_lengths(Scene *s);
 void build_block_mask(const exa_tensor *mask, Spacing spacing, exa_block_mask *blocks);
 uint32_t random_options(void);
 // Adds to `context` a poisoned workspace of just the size asked for. NULL gradients mean the forward pass.

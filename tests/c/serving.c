@@ -52,6 +52,7 @@ void use_pages(Scene *s, int64_t page_size) {
     }
     p->k = paged_copy(s, &p->k, &table, page_size), p->v = paged_copy(s, &p->v, &table, page_size);
     p->page_table = table, p->kv_lengths = lengths, p->cu_seqlens_k = (exa_tensor){0};
+    align_by_both_lengths(s);
 }
 
 // One scale for each tensor, head, block of rows or row, or a mix of those.

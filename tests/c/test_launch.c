@@ -190,6 +190,38 @@ static void test_checking_on_request(int unused) {
     }
 }
 
+// Plays the kernel that audits the lengths.
+static void report_a_length(const char *kernel, const CUlaunchConfig *config, const void *argument) {
+    (void)config;
+    if (strcmp(kernel, "exa_schedule") != 0) return;
+    const Scheduling *job = argument;
+    EXPECT(job->audits && driver->registered && driver->capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+    Report *report = (Report *)((char *)job->problem.report - DEVICE_BIT);
+    *report = (Report){REPORT_WRITTEN, .fault = judge_value(BAD_KEY_LENGTH, 1, 0, 301, 0, 300)};
+}
+
+// A report fails the next call on its GPU, or the check, once. Only the check waits.
+static void test_late_errors(int by_check) {
+    const Recipe ragged = {EXA_BFLOAT16, 2, 4, 2, 2000, 300, 64, 64, KV_LENGTHS};
+    EXPECT_OK(exa_check(EXA_EVERY_DEVICE));
+    EXPECT_THAT(driver->calls == 0, "a check started the driver");
+    for (int resets = 0; resets < 2; resets++, driver->registered = NULL) {
+        make_gpu_scene(ragged, 1);
+        driver->on_launch = report_a_length;
+        EXPECT_OK(run_pass(false));
+        driver->on_launch = NULL, driver->waits = 0;
+        make_gpu_scene(ragged, 0);
+        EXPECT_OK(run_pass(false));
+        make_gpu_scene(simple, 1);
+        int launches = driver->launches;
+        EXPECT_FAILURE(by_check ? exa_check(EXA_EVERY_DEVICE) : run_pass(false), EXA_INVALID_VALUE,
+                       "kv_lengths[1] is 301");
+        EXPECT(strstr(exa_last_error(), "cuda:1") && driver->launches == launches && driver->waits == 2 * by_check);
+        EXPECT_OK(run_pass(false));
+        EXPECT_OK(exa_check(EXA_CUDA(1)));
+    }
+}
+
 // The map shows the kernel's view, which is the caller's tensor or lies wholly in the workspace.
 static void expect_map(const TensorMap *given, const View *view, const exa_tensor *tensor) {
     if (view->type == EXA_FLOAT32) return;
@@ -344,6 +376,7 @@ int main(int count, char **arguments) {
     in_children("failing call", test_failing_call, 100);
     in_children("streams and contexts", test_streams_and_contexts, 1);
     in_children("EXATTN_CHECK", test_checking_on_request, 1);
+    in_children("late errors", test_late_errors, 2);
     in_children("odd shapes and strides", test_odd_shapes_and_strides, 1);
     in_children("portable kernels", test_portable_kernels, 7);
     in_children("what Hopper leaves to them", test_what_hopper_leaves_to_them, 2);

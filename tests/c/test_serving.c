@@ -42,7 +42,8 @@ static void vary_types(Scene *s) {
         use_type(s, &p->q, any_eight_bit(), one_in(5) ? NULL : &p->q_scale);
     for (int n = 0; n < 2; n++) {
         exa_tensor *t = n ? &p->v : &p->k, *scales = n ? &p->v_scale : &p->k_scale;
-        if (one_in(3)) use_type(s, t, any_eight_bit(), one_in(5) ? NULL : scales);
+        int32_t narrow = any_eight_bit();
+        if (one_in(3)) use_type(s, t, narrow, narrow != EXA_INT8 && one_in(5) ? NULL : scales);
         else if (s->recipe.type == EXA_FLOAT32 && one_in(2))
             use_type(s, t, (int32_t)ONE_OF(EXA_FLOAT16, EXA_BFLOAT16), NULL);
     }
@@ -120,7 +121,8 @@ static void test_every_byte(void) {
     for (int32_t type = EXA_FLOAT8_E4M3; type <= EXA_INT8; type++) {
         Scene s;
         prepare(&s, (Recipe){EXA_FLOAT32, 1, 1, 1, 1, 1, 8, 256, 0});
-        use_type(&s, &s.problem.v, type, NULL);
+        use_type(&s, &s.problem.v, type, &s.problem.v_scale);
+        fill_uniform(&s.problem.v_scale, 1, 1);
         for (int n = 0; n < 256; n++) *(uint8_t *)address_of(&s.problem.v, AT(0, 0, 0, n)) = (uint8_t)n;
         run_forward(&s, (exa_context){0});
         for (int n = 0; n < 256; n++) {

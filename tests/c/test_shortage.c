@@ -57,7 +57,7 @@ static void test_threads_come_one_by_one(void) {
 }
 
 int main(void) {
-    make_scene(&scene, (Recipe){EXA_BFLOAT16, 2, 2, 1, 300, 300, 16, 16, CAUSAL | KV_LENGTHS | MASK | BIAS | SINKS});
+    make_scene(&scene, (Recipe){EXA_BFLOAT16, 2, 2, 1, 300, 310, 16, 16, CAUSAL | KV_LENGTHS | MASK | BIAS | SINKS});
     expected = run_and_hash(&scene, (exa_context){.threads = 1});
     expect_in_child(test_no_memory_from_the_first_call, NULL);
     test_threads_come_one_by_one();

@@ -37,10 +37,26 @@ class Backend:
     extension: ModuleType
 
     def activate(self, monkeypatch):
-        for function in ("attend", "explain", "merge", "build_block_mask", "append", "quantize"):
+        for function in ("attend", "explain", "merge", "build_block_mask", "append", "quantize", "check"):
             monkeypatch.setattr(_native, function, getattr(self.extension, function))
         monkeypatch.setattr(_numpy.FRAMEWORK, "handle", self.extension.numpy_framework(np.ndarray))
         monkeypatch.setattr(_torch.FRAMEWORK, "handle", self.extension.torch_framework(torch.Tensor))
+
+
+def collect_reports(patch):
+    """Waits after each call, and takes what the GPU has reported. `patch` is like setattr."""
+    found = []
+
+    def call_and_check(function, *arguments):
+        function(*arguments)
+        try:
+            _native.check()
+        except ValueError as report:
+            found.append(str(report))
+
+    for name in ("attend", "append"):
+        patch(_native, name, functools.partial(call_and_check, getattr(_native, name)))
+    return found
 
 
 @contextlib.contextmanager

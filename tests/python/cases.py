@@ -123,6 +123,9 @@ def _options(case, rows, keys, dtype):
     number = dtype if case.narrow else torch.float32
     options = {name: getattr(case, name) for name in ("causal", "window", "offset", "scale", "softcap")}
     lists = {"q_lengths": case.q_lengths, "kv_lengths": case.kv_lengths}
+    queries, room = (case.packed, case.packed_keys or case.packed) if case.packed else (rows[-1:] * sequences, [keys])
+    if case.kv_lengths and not case.q_lengths and set(queries) & set(room):  # key lengths alone could be refused
+        lists["q_lengths"] = queries
     if isinstance(case.offset, tuple):
         lists["offset"] = case.offset
     for name, allotted in (("cu_seqlens", case.packed), ("cu_seqlens_k", case.packed_keys)):

@@ -8,7 +8,8 @@ import os
 import pytest
 import torch
 
-from backends import survey
+import exattn
+from backends import collect_reports, survey
 from guards import Guards
 
 MARKERS = {
@@ -74,6 +75,14 @@ def backend(request, monkeypatch):
             raise
         if torch.cuda.memory_reserved() > 2**30:  # what a large reference left, other workers need
             torch.cuda.empty_cache()
+        exattn.check()  # good input is never reported
+
+
+@pytest.fixture
+def reports(backend, monkeypatch):
+    """What a GPU reports after each call. The list takes it, so that the next call runs."""
+    monkeypatch.delenv("EXATTN_CHECK", raising=False)
+    return collect_reports(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ import torch
 import cases
 import exattn
 import serving
+from backends import collect_reports
 from cases import Case
 from checking import run
 from serving import NO_PAGES, Serving, latent
@@ -74,6 +75,7 @@ def support():
 
 if __name__ == "__main__":
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    collect_reports(setattr)
     for part in (train, serve, support):
         part()
         torch.cuda.synchronize()

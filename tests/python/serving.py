@@ -84,7 +84,7 @@ def _narrowed(values, dtype, kind, zero_scale=False):
     """The stored tensor, its scales, and the float64 values that they stand for."""
     if kind == "-":
         stored = values if dtype is None else stored_as(values.float(), dtype)
-        return stored, None, stored.double()
+        return stored, torch.ones((), device=values.device) if dtype == INT8 else None, stored.double()
     scales = _random_scales(values, kind)
     stored = stored_as(values.float() / spread_scales(scales, values.shape[-3]), dtype)
     if zero_scale:

@@ -56,7 +56,7 @@ def test_rows_are_converted_and_nothing_else_changes(backend, guards, stored):
         caches = [guards.copy(filled(backend, stored, 150 // page, page, 2, n)) for n in (size, value_size)]
         slots = some_slots(backend, 150 // page * page, 3, 7)
         expected = [written(c, slots, stored_as(t.float(), stored)) for c, t in zip(caches, (k, v), strict=True)]
-        exattn.append(k, v, *caches, slots)
+        exattn.append(k, v, *caches, slots, **{"k_scale": 1, "v_scale": 1} if stored == INT8 else {})
         for cache, value in zip(caches, expected, strict=True):
             assert_same_codes(cache, value)
 
@@ -175,7 +175,7 @@ def test_generating_token_by_token_matches_one_causal_call(backend, stored, page
 
 
 @pytest.mark.parametrize("slot", [24, 25, -2, 2**31 - 1, -(2**31), 2**32 + 1, -(2**63)])
-def test_a_slot_outside_the_cache(backend, guards, monkeypatch, slot):  # 24 is the next slot of a full cache
+def test_a_slot_outside_the_cache(backend, guards, reports, monkeypatch, slot):  # 24 is the next slot of a full cache
     k, cache = (
         filled(backend, torch.float16, 3, 32, 128) * 2,
         guards.copy(filled(backend, torch.float16, 1, 24, 32, 128)),
@@ -190,10 +190,30 @@ def test_a_slot_outside_the_cache(backend, guards, monkeypatch, slot):  # 24 is 
         expected = written(cache, integers(backend, [5, -1, 23]), k)
         exattn.append(k, None, cache, None, slots)
         assert_same_codes(cache, expected)
+        assert reports[0].startswith(f"slots holds {slot} at (1)")
+
+
+@pytest.mark.parametrize(("tokens", "capacity"), [(2, 8), (3000, 4096), (700, 2**23)])
+def test_two_tokens_for_one_slot(backend, tokens, capacity):
+    k, cache = (
+        filled(backend, torch.float16, 2, tokens // 2, 1, 1) * 2,
+        filled(backend, torch.float16, 1, capacity, 1, 1),
+    )
+    slots = (capacity - 1 - torch.arange(tokens, device=backend.device) * (capacity // tokens))[torch.randperm(tokens)]
+    repeated = slots.clone()
+    repeated[-1] = repeated[0]
+    with pytest.raises(ValueError, match=rf"^slots holds {slots[0]} at .* another token"):
+        exattn.append(k, None, cache, None, repeated.view(2, -1))
+        exattn.check()
+    assert backend.device == "cuda" or (cache == 3).all()
+    exattn.append(k, None, cache, None, slots.view(2, -1))
+    exattn.append(k, None, cache, None, torch.full_like(slots, -1).view(2, -1))
+    exattn.check()
+    assert (cache == 6).sum() == tokens
 
 
 @pytest.mark.parametrize("position", [9, -1, 2**32])
-def test_a_position_outside_the_tables(backend, monkeypatch, position):
+def test_a_position_outside_the_tables(backend, reports, monkeypatch, position):
     k, cache = filled(backend, torch.float16, 2, 1, 8) * 2, filled(backend, torch.float16, 1, 2, 1, 8)
     rotary = tables(backend, 9, 4) | {"positions": integers(backend, [0, position], torch.int64)}
     monkeypatch.setenv("EXATTN_CHECK", str(int(backend.device == "cuda")))
@@ -204,6 +224,7 @@ def test_a_position_outside_the_tables(backend, monkeypatch, position):
     if backend.device == "cuda":
         monkeypatch.delenv("EXATTN_CHECK")
         exattn.append(k, None, cache, None, integers(backend, [0, 1]), **rotary)
+        assert reports[0].startswith(f"positions holds {position} at (1)")
     assert cache[0, :, 0, 0].tolist() == [6, 3]
 
 
@@ -268,7 +289,7 @@ def test_autograd_notices_a_changed_cache(backend):
 def test_a_cache_past_2_to_the_31_elements(backend):
     cache = vast(backend, 2**32 + 4096, INT8).as_strided((5, 1, 32, 128), (2**30, 4096, 128, 1)).zero_()
     k = torch.arange(1.0, 5, device=backend.device)[:, None, None].expand(4, 32, 128)
-    exattn.append(k, None, cache, None, integers(backend, [1, 2, 3, 4]))
+    exattn.append(k, None, cache, None, integers(backend, [1, 2, 3, 4]), k_scale=1)
     assert_near("cache", cache, torch.arange(5)[:, None, None, None])
 
 

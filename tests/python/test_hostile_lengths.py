@@ -1,4 +1,4 @@
-"""Offsets and lengths that point outside their tensors: refused on the CPU, and harmless on the GPU."""
+"""Offsets and lengths that point outside their tensors: refused on the CPU, and harmless and reported on a GPU."""
 
 import pytest
 import torch
@@ -47,8 +47,7 @@ def test_they_are_reported_where_they_are_checked(backend, guards, monkeypatch, 
 
 @pytest.mark.only_on("cuda")
 @pytest.mark.parametrize(("name", "values"), HOSTILE, ids=str)
-def test_they_reach_nothing_outside_the_tensors(backend, guards, monkeypatch, name, values):
-    monkeypatch.delenv("EXATTN_CHECK", raising=False)
+def test_they_reach_nothing_outside_the_tensors(backend, guards, reports, name, values):
     for size in (64, 128, 256):
         call = hostile_call(backend, guards, name, values, size)
         results = run(call)
@@ -58,6 +57,8 @@ def test_they_reach_nothing_outside_the_tensors(backend, guards, monkeypatch, na
         if name.endswith("lengths"):
             call.options[name].clamp_(0, ROWS)
             assert_same_bits(run(call), results)
+        assert len(reports) == 3 and all(report.startswith(f"{name}[") for report in reports)
+        reports.clear()
 
 
 def test_key_ranges_may_hold_any_integer(backend):
@@ -70,13 +71,49 @@ def test_key_ranges_may_hold_any_integer(backend):
     assert_same_bits(results([0, 150], [150, 0]), results([-(2**63), 2**32], [2**32 + 5, -(2**32) + 5]))
 
 
-def test_a_tile_that_points_past_the_bits(backend, guards, monkeypatch):
-    monkeypatch.delenv("EXATTN_CHECK", raising=False)
+def test_a_tile_that_points_past_the_bits(backend, guards, reports, monkeypatch):
     (q,) = normal(backend, torch.bfloat16, (1, 128, 1, 64))
     bits = guards.copy(torch.zeros(1, 128, 4, dtype=torch.int32, device=backend.device))
     mask = exattn.BlockMask(128, 128, integers(backend, [[[[1]]]]), bits)
     if backend.device == "cuda":
         assert not exattn.attention(q, q, q, mask=mask).any()
+        assert reports[0].startswith("mask.tiles")
         monkeypatch.setenv("EXATTN_CHECK", "1")
     with pytest.raises(ValueError, match=r"^mask\.tiles"):
         exattn.attention(q, q, q, mask=mask)
+
+
+@pytest.mark.parametrize("option", [{"causal": True}, {"window": (3, 3)}, {"alibi": torch.ones(2)}], ids=list)
+@pytest.mark.parametrize("rows", [9, 200])
+def test_key_lengths_alone_do_not_shift_a_padded_batch(backend, option, rows):
+    (q,), lengths = normal(backend, torch.bfloat16, (2, rows, 2, 64)), integers(backend, [rows, 5])
+    option = {name: x.to(backend.device) if torch.is_tensor(x) else x for name, x in option.items()}
+    forms = [(q, {}), (q, {"page_table": integers(backend, [[1], [0]])})]
+    for x, form in [*forms, (q.flatten(0, 1), {"cu_seqlens": integers(backend, [0, rows, 2 * rows])})]:
+        with pytest.raises(ValueError, match=rf"^kv_lengths\[1\] is 5 of {rows} keys .* q_lengths .* offset"):
+            exattn.attention(x, x, x, kv_lengths=lengths, **option, **form)
+            exattn.check()
+        for remedy in ({"q_lengths": lengths}, {"offset": 0}):
+            exattn.attention(x, x, x, kv_lengths=lengths, **option, **form, **remedy)
+    exattn.attention(q, q, q, kv_lengths=lengths)
+    exattn.attention(q, q, q, kv_lengths=integers(backend, [rows, 0]), **option)
+    exattn.attention(q[:, 1:], q, q, kv_lengths=lengths, **option)
+
+
+@pytest.mark.only_on("cuda")
+@pytest.mark.unguarded
+def test_a_replayed_graph_reports_to_the_next_call(backend, monkeypatch):
+    monkeypatch.delenv("EXATTN_CHECK", raising=False)
+    q, k = normal(backend, torch.bfloat16, (2, 1, 2, 64), (2, ROWS, 2, 64))
+    lengths, out, graph = integers(backend, [ROWS, 7]), torch.zeros_like(q), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        exattn.attention(q, k, k, kv_lengths=lengths)
+    graph.replay()
+    exattn.check()
+    lengths[1] = ROWS + 1
+    graph.replay()
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=rf"^kv_lengths\[1\] is {ROWS + 1}, .* earlier call on cuda:0"):
+        exattn.attention(q, k, k, out=out)
+    assert not out.any()
+    assert exattn.attention(q, k, k, out=out).any()

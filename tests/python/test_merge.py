@@ -131,3 +131,15 @@ def test_a_nan_reaches_the_output_however_small_its_weight(backend, dtype):
     merged = exattn.merge([out, out * torch.nan], [lse, far_below])[0]
     assert merged[0, 0].isnan().all()
     assert merged[0, 1].eq(1).all()  # a part without keys counts for nothing
+
+
+def test_an_lse_of_either_infinity_means_no_keys(backend):
+    outs, lses = normal(backend, torch.float32, *[(1, 4, 2, 8)] * 2), normal(backend, torch.float32, *[(1, 2, 4)] * 2)
+    results = []
+    for empty in (-torch.inf, torch.inf):
+        lses[0][..., :2] = lses[1][..., 0] = empty
+        leaves = [t.clone().requires_grad_() for t in (*outs, *lses)]
+        out, lse = exattn.merge(leaves[:2], leaves[2:])
+        results.append((out, lse, *torch.autograd.grad(out, leaves, outs[0])))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert torch.equal(out[:, 1], outs[1][:, 1]) and not out[:, 0].any() and (lse[..., 0] == -torch.inf).all()

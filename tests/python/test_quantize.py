@@ -52,7 +52,7 @@ def test_every_float16_is_rounded_to_nearest_even_and_saturated(backend, stored)
     numbers = torch.arange(-(2**15), 2**15, device=backend.device).short().view(torch.float16).float()
     x = torch.stack([numbers, *(numbers.nextafter(numbers * factor) for factor in (0, 2))]).view(-1, 1, 256)
     cache = torch.zeros(1, *x.shape, device=backend.device).to(stored)
-    exattn.append(x, None, cache, None, torch.arange(len(x), device=backend.device))
+    exattn.append(x, None, cache, None, torch.arange(len(x), device=backend.device), k_scale=1)
     assert_same_codes(cache[0], stored_as(x.nan_to_num(0) if stored == INT8 else x, stored))
 
 

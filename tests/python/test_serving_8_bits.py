@@ -126,7 +126,7 @@ def test_every_code_is_widened_exactly(backend, dtype, narrow, queries):
     codes = torch.arange(256, device=backend.device).to(torch.uint8)
     codes = codes.where(codes.view(narrow).float().isfinite(), 0).view(narrow).view(2, 1, 1, 128)
     q = torch.zeros(2, queries, 1, 128, dtype=dtype, device=backend.device)
-    assert_near("out", exattn.attention(q, codes, codes), codes.double())
+    assert_near("out", exattn.attention(q, codes, codes, k_scale=1, v_scale=1), codes.double())
 
 
 @pytest.mark.parametrize("narrow", [E4M3, E5M2], ids=TYPES[:2])

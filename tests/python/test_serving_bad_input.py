@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import exattn
-from checking import assert_same_bits, compare, integers
+from checking import assert_same_bits, compare, integers, normal
 from serving import E4M3, NO_PAGES, Serving, build, check_serving, latent
 
 
@@ -119,14 +119,13 @@ def test_they_are_reported_where_they_are_checked(backend, guards, monkeypatch):
 
 
 @pytest.mark.parametrize("bounds", [(1, 9), (0, 6, 4, 8), (0, 9), (-1, 8)], ids=str)
-def test_bad_offsets_over_pages(backend, guards, monkeypatch, bounds):
-    monkeypatch.delenv("EXATTN_CHECK", raising=False)
+def test_bad_offsets_over_pages(backend, guards, reports, monkeypatch, bounds):
     packed = (8, *[0] * (len(bounds) - 2))
     request = guarded(PAGED.but(packed=packed, packed_keys=(500,) * len(packed)), backend, guards)
     request.arguments["cu_seqlens"].copy_(integers(backend, bounds))
     if backend.device == "cuda":
         out = exattn.attention(**request.arguments, out=guards.copy(torch.zeros_like(request.arguments["q"])))
-        assert out.isfinite().all()
+        assert out.isfinite().all() and reports[0].startswith("cu_seqlens[")
         monkeypatch.setenv("EXATTN_CHECK", "1")
     with pytest.raises(ValueError, match=r"^cu_seqlens\["):
         request.run()
@@ -145,20 +144,19 @@ def test_empty_sequences_leave_their_neighbours_alone(backend, case):
 
 @pytest.mark.only_on("cuda")
 @pytest.mark.cases([*KERNELS, Serving(keys=960, kv_lengths=(960, 960))])
-def test_hostile_lengths_are_clamped(backend, guards, monkeypatch, case):
-    monkeypatch.delenv("EXATTN_CHECK", raising=False)
+def test_hostile_lengths_are_clamped(backend, guards, reports, case):
     request = guarded(case, backend, guards)
     for values in BAD_LENGTHS:
         lengths = guards.copy(integers(backend, values, torch.int64))
         results = request.run(kv_lengths=lengths)
         assert results["out"].isfinite().all()
         assert_same_bits(request.run(kv_lengths=lengths.clamp(0, 960)), results)
+        assert reports.pop().startswith("kv_lengths[") and not reports
 
 
 @pytest.mark.only_on("cuda")
 @pytest.mark.cases([case.but(int64=wide) for case in KERNELS for wide in (False, True)])
-def test_a_page_outside_the_pool_holds_no_keys(backend, guards, monkeypatch, case):
-    monkeypatch.delenv("EXATTN_CHECK", raising=False)
+def test_a_page_outside_the_pool_holds_no_keys(backend, guards, reports, case):
     request = guarded(case, backend, guards)
     table = request.arguments["page_table"]
     lost = torch.rand(table.shape, device="cuda") < 0.3
@@ -168,3 +166,27 @@ def test_a_page_outside_the_pool_holds_no_keys(backend, guards, monkeypatch, cas
     table.copy_(junk[table % len(junk)].where(lost, table))
     request.options["mask"] = ~lost.repeat_interleave(case.page, 1)[:, None, None]
     compare(request.run(), request.expect())
+    assert len(reports) == 1 and reports[0].startswith("page_table[")
+
+
+@pytest.mark.cases([*KERNELS, PAGED.but(invariant=True), PAGED.but(batch=70, page=1, keys=200)])
+def test_one_bad_page_is_found_wherever_it_lies(backend, case):
+    request = build(case, torch.bfloat16, backend.device)
+    good = request.arguments["page_table"]
+    for sequence, entry in ((0, 0), (len(good) - 1, (case.keys - 1) // case.page)):
+        table = good.clone()
+        table[sequence, entry] = -1
+        with pytest.raises(ValueError, match=rf"^page_table\[{sequence}, {entry}\] is -1,"):
+            request.run(page_table=table)
+            exattn.check()
+
+
+def test_an_int8_cache_needs_its_scales(backend):
+    (q,), slots = normal(backend, torch.bfloat16, (1, 2, 1, 16)), integers(backend, [[0, 1]])
+    k_cache, v_cache = torch.zeros(2, *q.shape, dtype=torch.int8, device=backend.device)
+    for missing, given in (("k_scale", "v_scale"), ("v_scale", "k_scale")):
+        with pytest.raises(ValueError, match=f"^{missing} is missing"):
+            exattn.append(q, q, k_cache, v_cache, slots, **{given: 0.1})
+        with pytest.raises(ValueError, match=f"^{missing} is missing"):
+            exattn.attention(q, k_cache, v_cache, **{given: 0.1})
+    assert not k_cache.any() and not v_cache.any()

@@ -1,6 +1,7 @@
 // Writes new keys and values into a cache. One warp for each row.
 #pragma once
 
+#include "kernels/support/audit.cuh"
 #include "kernels/support/encode.cuh"
 
 // One element of the row that starts at index `row`. Its first 2 * `pairs` columns are turned.
@@ -46,9 +47,11 @@ INLINE void append_row(const Append *job, bool is_value, int batch, int head, in
 
 KERNEL __launch_bounds__(SUPPORT_THREADS) exa_append_rows(const __grid_constant__ Append job) {
     int64_t planes = (int64_t)job.tensors * job.heads, count = planes * job.batch * job.tokens;
-    int64_t warps = SUPPORT_THREADS / 32;
+    int64_t warps = SUPPORT_THREADS / 32, auditors = slot_auditors(&job);
     await_previous_kernel();
-    for (int64_t i = blockIdx.x * warps + threadIdx.x / 32; i < count; i += gridDim.x * warps) {
+    if (blockIdx.x < auditors) return audit_tokens(&job, auditors);
+    for (int64_t i = (blockIdx.x - auditors) * warps + threadIdx.x / 32; i < count;
+         i += (gridDim.x - auditors) * warps) {
         int64_t token = i / planes, plane = i - token * planes, batch = token / job.tokens;
         bool is_value = plane >= job.heads;
         append_row(&job, is_value, (int)batch, (int)(is_value ? plane - job.heads : plane),

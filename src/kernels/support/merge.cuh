@@ -15,8 +15,8 @@ INLINE void write_at(const View *view, Row at, int column, float x) {
     store_float(view, index_of(view, at.batch, at.head, at.row, column), x);
 }
 
-// A part that saw no key has no weight, and whatever its output holds is ignored.
-INLINE bool saw_keys(const Part *part, Row at) { return read_at(&part->lse, at, 0) != -INFINITY; }
+// A part that saw no key has no weight, and whatever its output holds is ignored. FlashAttention-2 gives it +inf.
+INLINE bool saw_keys(const Part *part, Row at) { return !isinf(read_at(&part->lse, at, 0)); }
 
 INLINE float weight_of(const Part *part, Row at, float top) {
     return saw_keys(part, at) ? expf(read_at(&part->lse, at, 0) - top) : 0;
@@ -26,7 +26,8 @@ INLINE float weight_of(const Part *part, Row at, float top) {
 INLINE float total_weight(const Merge *m, Row at, float *top) {
     float total = 0;
     *top = -INFINITY;
-    for (int i = 0; i < m->count; i++) *top = fmaxf(*top, read_at(&m->parts[i].lse, at, 0));
+    for (int i = 0; i < m->count; i++)
+        if (saw_keys(&m->parts[i], at)) *top = fmaxf(*top, read_at(&m->parts[i].lse, at, 0));
     for (int i = 0; i < m->count; i++) total += weight_of(&m->parts[i], at, *top);
     return total;
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/fragment/finish.cuh"
+#include "kernels/support/audit.cuh"
 
 enum { PIECES_IN_FLIGHT = 4 };
 
@@ -75,6 +76,9 @@ INLINE void join_piece(const Work *work, const Piece *piece) {
 }
 
 KERNEL __launch_bounds__(JOIN_THREADS, 8) exa_join_pieces(const __grid_constant__ Work work) {
+    // The decoding kernel lets this one start only once the input is ready, so the audit runs beside it.
+    audit_sequences(&work.problem, min(gridDim.x, AUDITING_BLOCKS));
+    if (!work.runs.order.splits) return await_previous_kernel();
     // A first round with nothing to join fetches the instructions while the decoding kernel still runs.
     Piece piece = {0, 0, 0, 0, 1};
     ROLLED_FOR (int round = 0; round < 2; round++) {

@@ -2,16 +2,18 @@
 // longest sequences first and counts their tiles. So lengths stay on the device.
 #pragma once
 
-#include "kernels/arguments.h"
+#include "kernels/support/audit.cuh"
 #include "kernels/support/scan.cuh"
 
 enum { LENGTH_CLASSES = 128 };
 
 // Offsets that fall would make sequences overlap, and key tiles wait for turns that never come.
-INLINE void make_rising(const View *given, int32_t *offsets, int count, int rows) {
-    int carry = 0;
+INLINE void make_rising(const Problem *p, const View *given, bool of_keys) {
+    int32_t *offsets = (int32_t *)(of_keys ? p->cu_seqlens_k : p->cu_seqlens).data;
+    int count = p->batch + 1, rows = of_keys ? p->keys : p->queries, carry = 0;
     for (int64_t base = 0; base < count; base += SCAN_THREADS) {
         int64_t i = base + threadIdx.x;
+        if (i < count) report_fault(p->report, judge_bound(p, given, of_keys, i));
         int offset = block_scan(i < count ? clamp(integer_at(given, i, 0), 0, rows) : 0, true, &carry);
         if (i < count) offsets[i] = offset;
     }
@@ -62,11 +64,9 @@ INLINE void count_tiles(const Problem *p, const Schedule *schedule) {
 KERNEL __launch_bounds__(SCAN_THREADS) exa_schedule(const __grid_constant__ Scheduling job) {
     const Problem *p = &job.problem;
     await_previous_kernel();
-    if (p->packed) {
-        make_rising(&job.given_offsets, (int32_t *)p->cu_seqlens.data, p->batch + 1, p->queries);
-        if (present(&p->cu_seqlens_k))
-            make_rising(&job.given_offsets_k, (int32_t *)p->cu_seqlens_k.data, p->batch + 1, p->keys);
-    }
+    if (p->packed) make_rising(p, &job.given_offsets, false);
+    if (present(&p->cu_seqlens_k)) make_rising(p, &job.given_offsets_k, true);
+    if (job.audits) audit_sequences(p, 1);
     for (int i = 0; i < job.count; i++) {
         const Schedule *schedule = &job.schedules[i];
         if (threadIdx.x == 0 && schedule->counter) *schedule->counter = 0;
