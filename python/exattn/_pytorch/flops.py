@@ -23,7 +23,7 @@ def _pairs(problem: Problem) -> Any:
         return q.shape[heads] * (pairs * batch if offsets is None else pairs // max(batch if table is None else 1, 1))
     if offsets is not None:
         queries = offsets.diff()
-        keys = problem.get("cu_seqlens_k", offsets).diff()
+        keys = problem["cu_seqlens_k"].diff() if "cu_seqlens_k" in problem else queries
     queries, keys = (
         torch.as_tensor(n).cpu().long() for n in (problem.get("q_lengths", queries), problem.get("kv_lengths", keys))
     )
@@ -43,7 +43,7 @@ def _backward(*arguments: Any, **results: Any) -> Any:
 
 def register() -> None:
     """The kernels call this, just before a counter would look. Importing the counter's module would load Triton."""
-    module = sys.modules.get("torch.utils.flop_counter")
+    module: Any = sys.modules.get("torch.utils.flop_counter")
     if not hasattr(module, "FlopCounterMode") or ops.attention in module.flop_registry:
         return
     formulas = {ops.attention: _forward, ops.attention_backward: _backward}

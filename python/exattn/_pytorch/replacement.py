@@ -28,12 +28,12 @@ from exattn._pytorch.symbolic import known
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
-_MATH, _FLASH = int(SDPBackend.MATH), int(SDPBackend.FLASH_ATTENTION)
+_MATH, _FLASH = SDPBackend.MATH.value, SDPBackend.FLASH_ATTENTION.value
 _IS_ENABLED = {
     _MATH: switches.math_sdp_enabled,
     _FLASH: switches.flash_sdp_enabled,
-    int(SDPBackend.EFFICIENT_ATTENTION): switches.mem_efficient_sdp_enabled,
-    int(SDPBackend.CUDNN_ATTENTION): switches.cudnn_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION.value: switches.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION.value: switches.cudnn_sdp_enabled,
 }
 _MOST_DRAWS = 2**16
 
@@ -96,7 +96,7 @@ def _needs_plain_operators(query: Tensor) -> bool:
         return True
     for backend in torch._C._get_sdp_priority_order():
         if backend in (_IS_ENABLED if query.is_cuda else (_MATH, _FLASH)) and _IS_ENABLED[backend]():
-            return backend == _MATH
+            return bool(backend == _MATH)
     return False
 
 
