@@ -22,11 +22,22 @@ class BlockMask:
     Build it with one of the `from_` methods, and pass it as `mask=` to any number of calls of its shape.
     """
 
-    __slots__ = ("_bits", "_keys", "_queries", "_tiles")
+    __slots__ = ("_bits", "_bound", "_keys", "_queries", "_tiles")
 
     def __init__(self, queries: int, keys: int, tiles: Array, bits: Array) -> None:
         """The fields of the C interface's exa_block_mask."""
         self._queries, self._keys, self._tiles, self._bits = queries, keys, tiles, bits
+        self._bound: tuple[int, ...] = ()  # axes of size 1 that must not broadcast, since the mask depends on them
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in ({"_bound": ()} | state[1]).items():  # a mask saved by release 0.1.0 lacks it
+            setattr(self, name, value)
+
+    @classmethod
+    def _of(cls, fields: tuple[int, int, Array, Array], bound: tuple[int, ...]) -> Self:
+        mask = cls(*fields)
+        mask._bound = bound
+        return mask
 
     @classmethod
     def from_dense(cls, mask: Array) -> Self:
@@ -63,22 +74,22 @@ class BlockMask:
         """From `keeps(batch, head, query, key)`, which gets int64 arrays that broadcast and returns booleans.
 
         It is called on a few tiles at a time, so no dense mask is made. It gets NumPy arrays or, if a `device` is
-        named, PyTorch tensors on that device. A `batch` or `heads` of 1 broadcasts.
+        named, PyTorch tensors on that device. A `batch` or `heads` of 1 broadcasts, unless `keeps` reads that index.
         """
         from exattn import _tiling
 
         framework = named_framework("numpy" if device is None else "torch")
-        return cls(*_tiling.from_function(framework, device, keeps, (batch, heads, queries, keys)))
+        return cls._of(*_tiling.from_function(framework, device, keeps, (batch, heads, queries, keys)))
 
     @classmethod
     def from_flex(cls, block_mask: Any, *, batch: int | None = None, heads: int | None = None) -> Self:
         """From FlexAttention's BlockMask, on its device. Its `mask_mod` is evaluated on the partial blocks.
 
-        Give `batch` or `heads` if its tables broadcast along that axis while `mask_mod` depends on it.
+        Give `batch` or `heads` if its tables broadcast along that axis while `mask_mod` reads its index.
         """
         from exattn import _flex
 
-        return cls(*_flex.from_flex(block_mask, batch, heads))
+        return cls._of(*_flex.from_flex(block_mask, batch, heads))
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -98,18 +109,34 @@ class BlockMask:
     def to(self, device: Any) -> Self:
         """The same mask, for PyTorch tensors on `device`."""
         move = named_framework("torch").move
-        return type(self)(self._queries, self._keys, move(self._tiles, device), move(self._bits, device))
+        return self._of((self._queries, self._keys, move(self._tiles, device), move(self._bits, device)), self._bound)
 
     def numpy(self) -> Self:
         """The same mask, for NumPy arrays."""
         to_numpy = framework_of(self._tiles, "tiles").to_numpy
-        return type(self)(self._queries, self._keys, to_numpy(self._tiles), to_numpy(self._bits))
+        return self._of((self._queries, self._keys, to_numpy(self._tiles), to_numpy(self._bits)), self._bound)
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape}, density={self.density:.3f}, nbytes={self.nbytes})"
 
 
-def block_mask_fields(mask: BlockMask, framework: Framework) -> Problem:
+def _refuse_broadcast(mask: BlockMask, q: Array, layout: str) -> None:
+    shape = tuple(q.shape)
+    if len(shape) < 3:
+        return  # C refuses it
+    sizes = shape[0] if len(shape) == 4 else 1, shape[-3 if layout == "bhsd" else -2]  # packed calls have no batch
+    for axis in mask._bound:
+        if sizes[axis] > 1:
+            keyword = f"{('batch', 'heads')[axis]}={sizes[axis]}"
+            raise ValueError(
+                f"mask has shape {mask.shape}, but its function reads the index of the {('batch', 'head')[axis]}, so "
+                f"it cannot broadcast to q of shape {shape}; build it with {keyword}"
+            )
+
+
+def block_mask_fields(mask: BlockMask, framework: Framework, q: Array, layout: str) -> Problem:
+    if mask._bound:
+        _refuse_broadcast(mask, q, layout)
     if not isinstance(mask._tiles, framework.array_type):  # on the CPU, a framework can view another's memory
         mask, device = mask.numpy(), "cpu" if framework.array_type.__module__ == "torch" else None
         mask = BlockMask(mask._queries, mask._keys, *(framework.move(x, device) for x in (mask._tiles, mask._bits)))

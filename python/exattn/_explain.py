@@ -95,6 +95,7 @@ def explain(
     problem = normalise(arrays, *map(arguments.pop, "qkv"), **arguments)
     if out is not None:
         problem["out"] = out
+    arrays.check_arrays(problem)
     _operators.add_results(arrays, problem, with_lse=backward or return_lse)
     if backward:
         problem["d_out"] = problem["out"]

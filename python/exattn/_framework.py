@@ -16,6 +16,12 @@ Problem: TypeAlias = dict[str, Any]  # keyed by the names of the C structs' fiel
 _ARRAY_TYPES = {"torch": "Tensor", "numpy": "ndarray", "jax": "Array"}
 _OLDEST = {"torch": ("PyTorch", [2, 11]), "jax": ("JAX", [0, 10]), "transformers": ("Transformers", [5, 17])}
 _MOST_KEPT_WORDS = 2**24
+_KEYWORDS = {
+    "sequence_offsets": "offset",
+    "key_start": "key_range[0]",
+    "key_end": "key_range[1]",
+    "device_seed": "seed",
+}
 
 
 class Arrays(ABC):
@@ -38,6 +44,9 @@ class Arrays(ABC):
     def empty_output(self, q: Array) -> Array:
         """Dense, with the shape and type of q."""
         return self.empty(q, q.shape, q.dtype)
+
+    def check_arrays(self, fields: Problem) -> None:  # noqa: B027 (most libraries have nothing to add)
+        """Refuses arrays of which C would not see the whole meaning."""
 
 
 class Framework(Arrays):
@@ -120,6 +129,15 @@ def plain_number(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
 
 
+def refuse_masked(value: object, name: str) -> None:
+    """NumPy's masked arrays show only their data to C and to JAX."""
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(
+            f"{_KEYWORDS.get(name, name)} is a masked array, whose mask would be ignored; pass a plain array, such as "
+            "its filled(), and hide keys with a boolean mask="
+        )
+
+
 def named_framework(package: str) -> Framework:
     # Import statements, because torch.compile runs those as it traces, but cannot follow importlib.
     if package == "torch":
@@ -144,8 +162,7 @@ def framework_of(array: Array, name: str) -> Framework:
 
 def _recognise(array: Array, name: str) -> Framework:
     kind = type(array)
-    if kind.__name__ == "MaskedArray":
-        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass its data, and a boolean mask=")
+    refuse_masked(array, name)
     for package, array_type in _ARRAY_TYPES.items():
         if package in sys.modules and isinstance(array, getattr(sys.modules[package], array_type)):
             return _by_type.setdefault(kind, named_framework(package))

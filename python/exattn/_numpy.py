@@ -1,13 +1,16 @@
 """NumPy arrays."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from exattn import _native
-from exattn._framework import Array
+from exattn import _native, _operators
+from exattn._framework import Array, Problem, refuse_masked
 from exattn._untraced import Untraced
+
+_PLAIN_TYPES = frozenset((np.ndarray, int, float, type(None)))
 
 
 class NumPy(Untraced):
@@ -15,6 +18,29 @@ class NumPy(Untraced):
     handle = _native.numpy_framework(np.ndarray)
     float32 = np.float32
     int32 = np.int32
+
+    def check_arrays(self, fields: Problem) -> None:
+        for value in fields.values():
+            if type(value) not in _PLAIN_TYPES:
+                refuse_masked(value, next(name for name in fields if fields[name] is value))
+
+    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, Array]:
+        if "numpy.ma" in sys.modules:  # NumPy loads it on first use
+            self.check_arrays(problem)
+        return _operators.forward(self, problem, return_lse)
+
+    def backward(self, problem: Problem) -> tuple[Array, ...]:
+        self.check_arrays(problem)
+        return super().backward(problem)
+
+    def merge(self, outs: tuple[Array, ...], lses: tuple[Array, ...], layout: int) -> tuple[Array, Array]:
+        for name, parts in (("outs", outs), ("lses", lses)):
+            self.check_arrays({f"{name}[{number}]": part for number, part in enumerate(parts)})
+        return super().merge(outs, lses, layout)
+
+    def append(self, arrays: Problem, layout: int, interleaved: bool, compute_scales: bool) -> None:
+        self.check_arrays(arrays)
+        super().append(arrays, layout, interleaved, compute_scales)
 
     def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
         return np.empty(shape, dtype)

@@ -115,7 +115,7 @@ def normalise(
         start, end = _pair(key_range, "key_range", "(start, end)")
         _put_given(problem, key_start=start, key_end=end)
     if isinstance(mask, BlockMask) and isinstance(framework, Framework):
-        problem |= block_mask_fields(mask, framework)
+        problem |= block_mask_fields(mask, framework, q, layout)
     elif mask is not None:
         problem["mask"] = mask
     if dropout:

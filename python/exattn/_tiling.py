@@ -7,12 +7,13 @@ from typing import TypeAlias
 import numpy as np
 
 from exattn import _native
-from exattn._framework import Array, Framework
+from exattn._framework import Array, Framework, refuse_masked
 from exattn._native import MASK_TILE, TILE_EMPTY, TILE_FULL
 
 Shape: TypeAlias = tuple[int, int, int, int]  # batch, heads, queries, keys
 Keeps: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 Tiled: TypeAlias = tuple[int, int, Array, Array]  # queries, keys, tiles, bits
+Axes: TypeAlias = tuple[int, ...]  # 0 is the batch, and 1 the heads
 
 EMPTY, PARTIAL, FULL = range(3)  # what is known of a block before its elements are looked at
 BITS_SHAPE = (MASK_TILE, MASK_TILE // 32)
@@ -24,7 +25,7 @@ def _blocks(length: int, size: int) -> int:
     return -(-length // size)
 
 
-def _count(value: int, name: str, least: int) -> int:
+def count(value: int, name: str, least: int) -> int:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < least:
@@ -67,6 +68,7 @@ def _evaluate(framework: Framework, device: object, keeps: Keeps, places: Array,
     query = np.minimum(row * MASK_TILE + within[:, None], queries - 1)
     key = np.minimum(column * MASK_TILE + within, keys - 1)
     kept = keeps(*(framework.move(index, device) for index in (batch, head, query, key)))
+    refuse_masked(kept, "the mask function's result")
     if not isinstance(kept, framework.array_type) or not str(kept.dtype).endswith("bool"):  # type: ignore[attr-defined]
         raise TypeError(f"the mask function must return a boolean array, not {getattr(kept, 'dtype', type(kept))}")
     return framework.broadcast(kept, (len(batch), MASK_TILE, MASK_TILE))[:, None]
@@ -92,12 +94,32 @@ def _resolve(framework: Framework, device: object, keeps: Keeps, known: Array, q
     return queries, keys, framework.move(tiles, device), framework.move(bits, device)
 
 
-def from_function(framework: Framework, device: object, keeps: Keeps, shape: Shape) -> Tiled:
-    batch, heads = _count(shape[0], "batch", 1), _count(shape[1], "heads", 1)
-    queries, keys = _count(shape[2], "queries", 0), _count(shape[3], "keys", 0)
+def _evaluate_unless_read(keeps: Keeps, indices: tuple[Array, ...], axes: list[int]) -> Array | None:
+    """None if `keeps` reads one of these indices. Each gets an axis of its own, which would show in the result."""
+    marked = [index[None][[0, 0]] if axis in axes else index for axis, index in enumerate(indices)]
+    try:
+        kept = keeps(*marked)
+    except Exception:  # such as an update in place; a fault of its own comes again without the marks
+        return None
+    return None if getattr(kept, "ndim", 0) > indices[0].ndim else kept
+
+
+def from_function(framework: Framework, device: object, keeps: Keeps, shape: Shape) -> tuple[Tiled, Axes]:
+    """Also gives the axes of size 1 whose index `keeps` reads."""
+    batch, heads = count(shape[0], "batch", 1), count(shape[1], "heads", 1)
+    queries, keys = count(shape[2], "queries", 0), count(shape[3], "keys", 0)
     refuse_past_limits(batch, heads, queries, keys)
     known = np.full((batch, heads, _blocks(queries, MASK_TILE), _blocks(keys, MASK_TILE)), PARTIAL, np.uint8)
-    return _resolve(framework, device, keeps, known, queries, keys)
+    read: list[int] = []
+
+    def watched(*indices: Array) -> Array:
+        unread = [axis for axis, size in enumerate((batch, heads)) if size == 1 and axis not in read]
+        if unread and (kept := _evaluate_unless_read(keeps, indices, unread)) is not None:
+            return kept
+        read.extend(axis for axis in unread if _evaluate_unless_read(keeps, indices, [axis]) is None)
+        return keeps(*indices)
+
+    return _resolve(framework, device, watched, known, queries, keys), tuple(read)
 
 
 def _over_tiles(extreme: np.ufunc, states: Array, sizes: tuple[int, int], lengths: tuple[int, int]) -> Array:
@@ -124,9 +146,9 @@ def from_blocks(
     if not str(blocks.dtype).endswith("bool"):
         raise TypeError(f"blocks has type {blocks.dtype}; it must be bool")
     pair = block_size if isinstance(block_size, tuple | list) and len(block_size) == 2 else (block_size, block_size)
-    height, width = (_count(size, "block_size", 1) for size in pair)
-    queries = blocks.shape[2] * height if queries is None else _count(queries, "queries", 0)
-    keys = blocks.shape[3] * width if keys is None else _count(keys, "keys", 0)
+    height, width = (count(size, "block_size", 1) for size in pair)
+    queries = blocks.shape[2] * height if queries is None else count(queries, "queries", 0)
+    keys = blocks.shape[3] * width if keys is None else count(keys, "keys", 0)
     refuse_past_limits(blocks.shape[0], blocks.shape[1], queries, keys)
     if blocks.shape[2:] != (needed := (_blocks(queries, height), _blocks(keys, width))):
         raise ValueError(

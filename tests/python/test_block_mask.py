@@ -84,6 +84,56 @@ def test_flex_attention_runs_mask_mod_on_partial_blocks_only(backend):
     assert_keeps(backend, BlockMask.from_flex(flex, heads=2), dense)
 
 
+def in_place(batch, head, query, key):
+    kept = key <= query
+    kept &= key >= 50 * batch
+    return kept
+
+
+@pytest.mark.parametrize(
+    ("way", "keeps", "axis"),
+    [
+        *((way, lambda b, h, i, j: j >= 50 * (b // 2), 0) for way in ("numpy", "torch", "flex")),
+        *((way, lambda b, h, i, j: j <= i + h, 1) for way in ("numpy", "torch", "flex")),
+        *((way, in_place, 0) for way in ("numpy", "torch")),
+        ("numpy", lambda b, h, i, j: j < np.array([200, 200, 10])[b], 0),
+        ("numpy", lambda b, h, i, j: j <= i + h if i.min() > 0 or j.max() > 127 else j <= i, 1),
+        ("flex", lambda b, h, i, j: j < torch.tensor([200, 200, 10], device=j.device)[b], 0),
+    ],
+)
+def test_a_function_that_reads_an_index_does_not_broadcast_along_it(backend, way, keeps, axis):
+    def build(batch, heads):
+        if way == "flex":  # its tables hold index 0 alone
+            flex = flex_attention.create_block_mask(keeps, None, None, 260, 260, backend.device)
+            return BlockMask.from_flex(flex, batch=batch, heads=heads)
+        device = backend.device if way == "torch" else None
+        return BlockMask.from_function(keeps, 260, 260, batch=batch or 1, heads=heads or 1, device=device)
+
+    def call(mask, batch, heads):
+        (q,) = normal(backend, torch.bfloat16, (batch, heads, 260, 8))
+        return exattn.attention(q, q, q, mask=mask.to(backend.device), layout="bhsd")
+
+    single, sizes = pickle.loads(pickle.dumps(build(None, None).numpy())), [(3, 1), (1, 3)]
+    assert call(single, *sizes[1 - axis]).isfinite().all()
+    with pytest.raises(ValueError, match=f"^mask has shape .* build it with {('batch', 'heads')[axis]}=3"):
+        call(single, *sizes[axis])
+    dense = torch.as_tensor(
+        keeps(*(x.numpy() if way == "numpy" else x for x in dense_of(lambda *x: x, *sizes[axis], 260, 260, "cpu")))
+    )
+    assert_keeps(backend, build(*sizes[axis]).to(backend.device), dense.to(backend.device))
+
+
+def test_flex_attentions_combined_masks_broadcast():
+    both = flex_attention.and_masks(flex_attention.noop_mask, lambda b, h, i, j: j <= i)
+    mask, q = (
+        BlockMask.from_flex(flex_attention.create_block_mask(both, None, None, 9, 9, "cpu")),
+        torch.randn(2, 9, 3, 8),
+    )
+    torch.testing.assert_close(exattn.attention(q, q, q, mask=mask), exattn.attention(q, q, q, causal=True))
+    with pytest.raises(ValueError, match=r"^batch is 3; it must be 2"):
+        BlockMask.from_flex(flex_attention.create_block_mask(both, 2, None, 9, 9, "cpu"), batch=3)
+
+
 def test_only_mixed_tiles_keep_bits():
     mask = BlockMask.from_dense(np.tri(512, dtype=bool))
     assert (mask.density, mask.nbytes) == (10 / 16, 16 * 4 + 4 * 128 * 128 // 8)

@@ -1,5 +1,7 @@
 """NumPy arrays, whose results have the same bits as PyTorch tensors'."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -84,7 +86,51 @@ def test_a_numpy_scalar_is_the_scale_of_8_bits(kind):
     assert np.array_equal(*results)
 
 
-def test_a_masked_array_is_refused():
-    q = np.ma.ones((1, 2, 1, 4), np.float32)
-    with pytest.raises(TypeError, match=r"^q is a masked array"):
-        exattn.attention(q, q, q)
+class Measured(np.ma.MaskedArray):
+    pass
+
+
+def calls():
+    """Each function, with every argument that may be an array."""
+
+    def zeros(*shape, dtype=np.float32):
+        return np.zeros(shape, dtype)
+
+    x, lse, one = zeros(1, 2, 1, 8), zeros(1, 1, 2), np.ones(1, np.int64)
+    options = {"q": x, "k": x, "v": x, "bias": zeros(2, 2), "mask": zeros(2, 2, dtype=bool), "sinks": zeros(1)}
+    options |= {"alibi": zeros(1), "offset": one, "q_lengths": one, "kv_lengths": one, "seed": one, "dropout": 0.1}
+    gradients = {name: x.copy() for name in ("d_out", "out", "dq", "dk", "dv")} | {"lse": lse, "d_lse": lse}
+    cache, scale = zeros(1, 2, 1, 8, dtype=np.int8), np.ones(1, np.float32)
+    paged = {"q": x[0], "k": cache, "v": cache, "k_scale": scale, "v_scale": scale, "page_table": one[None] - 1}
+    new = {"k": x, "v": x, "k_cache": cache, "v_cache": cache.copy(), "slots": np.arange(2)[None], "positions": one - 1}
+    return [
+        (exattn.attention, options | {"out": x.copy()}),
+        (exattn.attention, paged | {"kv_lengths": one, "cu_seqlens": np.array([0, 2])}),
+        (exattn.explain, options),
+        (exattn.backward, options | gradients | {"d_bias": zeros(2, 2), "d_sinks": zeros(1)}),
+        (exattn.append, new | {"cos": zeros(1, 2), "sin": zeros(1, 2), "k_scale": scale, "v_scale": scale}),
+        (exattn.quantize, {"x": x, "dtype": np.int8}),
+        (exattn.BlockMask.from_dense, {"mask": options["mask"]}),
+        (exattn.BlockMask.from_blocks, {"blocks": options["mask"], "block_size": 4}),
+    ]
+
+
+@pytest.mark.parametrize("kind", [np.ma.MaskedArray, Measured])
+def test_a_masked_array_is_refused_in_any_argument(kind):
+    def refusal(name):
+        return pytest.raises(TypeError, match=f"^{re.escape(name)} is a masked array")
+
+    for function, arguments in calls():
+        function(**arguments)
+        for name in (name for name, value in arguments.items() if isinstance(value, np.ndarray)):
+            with refusal(name):
+                function(**arguments | {name: arguments[name].view(kind)})
+    x, lse = np.zeros((1, 2, 1, 8), np.float32), np.zeros((1, 1, 2), np.float32)
+    with refusal("key_range[1]"):
+        exattn.attention(x, x, x, key_range=(None, np.ones(2, int).view(kind)))
+    with refusal("outs[1]"):
+        exattn.merge([x, x.view(kind)], [lse, lse])
+    with refusal("lses[0]"):
+        exattn.merge([x], [lse.view(kind)])
+    with refusal("the mask function's result"):
+        exattn.BlockMask.from_function(lambda b, h, i, j: (j <= i).view(kind), 2, 2)
