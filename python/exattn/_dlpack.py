@@ -30,6 +30,32 @@ def _export(stream: int | None, capsules: list[object], array: Array) -> object:
     return capsules[-1]
 
 
+class _Listener:
+    """Takes an array's place in from_dlpack, where a library must name the stream that it is using."""
+
+    stream: int | None = None
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        self.stream = keywords.get("stream")
+        return self._array.__dlpack__(**keywords)
+
+
+def _current_stream(array: Array, library: Any) -> int:
+    """Only on this one is a call ordered before whatever the library does with its results."""
+    with _on_device_of(array):
+        stream = getattr(array, "__cuda_array_interface__", {}).get("stream")
+        if stream is None and hasattr(library, "from_dlpack"):
+            library.from_dlpack(listener := _Listener(array))
+            stream = listener.stream
+    return stream if stream is not None and stream > 0 else _DEFAULT_STREAM
+
+
 class DLPack(Untraced):
     """Made for each call, because it holds the stream that the library is using, and the call's capsules."""
 
@@ -45,10 +71,7 @@ class DLPack(Untraced):
                 f"{name} is of {package}, which has no `empty` for the results; pass numpy.from_dlpack({name})"
             )
         self._library, self.float32, self.int32 = library, library.float32, library.int32
-        self._stream = None
-        if array.__dlpack_device__()[0] in _CUDA_DEVICES:
-            with _on_device_of(array):
-                self._stream = getattr(array, "__cuda_array_interface__", {}).get("stream") or _DEFAULT_STREAM
+        self._stream = _current_stream(array, library) if array.__dlpack_device__()[0] in _CUDA_DEVICES else None
         self.handle = _native.dlpack_framework(self.array_type, partial(_export, self._stream, []), self._stream or 0)
 
     def _make(self, function: str, device: Any, *arguments: Any, **keywords: Any) -> Array:

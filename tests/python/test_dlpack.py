@@ -110,6 +110,24 @@ class TestProducers:
         assert len(exported) >= 4
         assert all(view() is None for view in exported)
 
+    @pytest.mark.parametrize(("named", "used"), [(77, 77), (None, 1), (-1, 1)])
+    def test_a_gpu_library_names_its_stream_in_from_dlpack(self, backend, named, used):
+        streams = []
+
+        class Streaming(Producer):
+            def from_dlpack(self, array):
+                array.__dlpack__(stream=named)
+
+            def __dlpack_device__(self):
+                return 2, 0  # a GPU, though the capsules show the memory that there is
+
+            def __dlpack__(self, *, stream=None):
+                streams.append(stream)
+                return super().__dlpack__()
+
+        assert np.array_equal(exattn.attention(*[Streaming(self.q)] * 3).data, exattn.attention(*[self.q] * 3))
+        assert set(streams[1:]) == {used}
+
     def test_arrays_are_exported_on_their_own_device(self, backend):
         entered = []
 
