@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from exattn._framework import Array, Framework, Problem, named_framework, require
+from exattn._framework import Array, Framework, Problem, named_framework, refuse_masked, require
 
 require("jax", "exattn")
 
@@ -24,8 +24,9 @@ def _seed_words(seed: Array) -> Array:
     return jnp.stack([seed, seed >> 16 >> 16]).astype(np.uint32).reshape(2)
 
 
-def _constant(array: Array) -> Array:
+def constant(array: Array, name: str) -> Array:
     """JAX would wrap NumPy's int64 into 32 bits. No index that large differs from the largest that fits."""
+    refuse_masked(array, name)
     is_wide = isinstance(array, np.ndarray) and array.dtype == np.int64
     return jnp.asarray(array.clip(-(2**31), 2**31 - 1) if is_wide else array)
 
@@ -62,7 +63,7 @@ class JAX(Framework):
     def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, Array]:
         if "out" in problem:
             raise ValueError("out is given, but JAX arrays cannot be written; leave it out")
-        arrays = {name: _constant(x) for name, x in problem.items() if isinstance(x, jax.Array | np.ndarray)}
+        arrays = {name: constant(x, name) for name, x in problem.items() if isinstance(x, jax.Array | np.ndarray)}
         scalars = {name: value for name, value in problem.items() if name not in arrays}
         shapes = {name: self.empty_like(array) for name, array in arrays.items() if name != "device_seed"} | scalars
         if "device_seed" in arrays:
@@ -71,7 +72,7 @@ class JAX(Framework):
             shapes["block_mask.bits"] = np.empty(arrays["block_mask.bits"].shape, np.int32)
         _operators.add_results(self, shapes, with_lse=True)
         _native.explain(named_framework("numpy").handle, shapes)  # raises now what XLA would report only as it runs
-        results: tuple[Array, Array] = _xla.attention(_xla.hashable(scalars), arrays)
+        results: tuple[Array, Array] = _xla.attention(_xla.hashable(scalars), bool(return_lse), arrays)
         return results
 
     def backward(self, problem: Problem) -> NoReturn:

@@ -99,7 +99,11 @@ def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Probl
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attention(scalars: Scalars, arrays: Problem) -> Problem:
-    return _run_pass(scalars, (), arrays)
+    """The LSE of a row with no key is 0 here, and marked in `is_empty`: jax_debug_infs would take -inf for a fault."""
+    with jax.debug_infs(False):
+        results = _run_pass(scalars, (), arrays)
+        is_empty = jnp.isneginf(results["lse"])
+    return {"out": results["out"], "lse": jnp.where(is_empty, 0, results["lse"]), "is_empty": is_empty}
 
 
 def _forward(scalars: Scalars, primals: Problem) -> tuple[Problem, Any]:
@@ -111,29 +115,34 @@ def _forward(scalars: Scalars, primals: Problem) -> tuple[Problem, Any]:
         raise NotImplementedError("page_table, and k or v in 8 bits or another type than q, have no backward pass")
     if "alibi" in perturbed:
         raise NotImplementedError("alibi is differentiated, but slopes have no gradient; use stop_gradient, or a bias")
-    results = _run_pass(scalars, (), arrays)
+    results = _attention.fun(scalars, arrays)
     return results, (arrays, results, {name: None for name in ("bias", "sinks") if name in perturbed})
 
 
 def _backward(scalars: Scalars, saved: Any, incoming: Problem) -> tuple[Problem]:
     arrays, results, wanted = saved
-    given = {f"d_{name}": array for name, array in incoming.items() if not isinstance(array, SymbolicZero)}
+    given = {f"d_{name}": incoming[name] for name in ("out", "lse") if not isinstance(incoming[name], SymbolicZero)}
     if "d_out" not in given:
         given["d_out"] = jnp.zeros_like(results["out"])
-    gradients = _run_pass(scalars, tuple(wanted), arrays | results | given)
+    with jax.debug_infs(False):
+        given["lse"] = jnp.where(results["is_empty"], -jnp.inf, results["lse"])
+    gradients = _run_pass(scalars, tuple(wanted), arrays | given | {"out": results["out"]})
     return ({name: gradients.get(_operators.GRADIENT_OF.get(name, "")) for name in arrays},)
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-@partial(jax.jit, static_argnums=0)
-def attention(scalars: Scalars, arrays: Problem) -> tuple[Array, Array]:
+@partial(jax.jit, static_argnums=(0, 1))
+def attention(scalars: Scalars, with_lse: bool, arrays: Problem) -> tuple[Array, Array | None]:
     # Done outside the custom derivative, so that JAX sums the gradient of what the devices share.
     axes = frozenset().union(*map(_axes, arrays.values()))
     # Likewise, JAX gives each gradient the sharding that its input had before it was gathered.
     like = max(arrays.values(), key=lambda array: len(jax.typeof(array).sharding.mesh.explicit_axes))
     results = _attention(scalars, {name: _varying(_sharded(array, like), axes) for name, array in arrays.items()})
     rows = _spec(arrays["q"])[:-1]
+    out = _sharded(results["out"], like, rows)
+    if not with_lse:
+        return out, None
     lse_rows = _operators.lse_shape((*rows, None), int(dict(scalars).get("layout", _native.BSHD)))
-    return _sharded(results["out"], like, rows), _sharded(results["lse"], like, lse_rows)
+    return out, _sharded(jnp.where(results["is_empty"], -jnp.inf, results["lse"]), like, lse_rows)

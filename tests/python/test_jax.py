@@ -141,7 +141,15 @@ def test_seeds_and_keys(backend, devices):
         dropped()
 
 
-@pytest.mark.parametrize("name", ["causal", "window", "lengths", "long lengths", "no batch"])
+EMPTY_ROWS = {
+    "rows that a mask hides": lambda: {"mask": jnp.arange(50) >= 10, "is_causal": True},
+    "no keys": lambda: {"query_seq_lengths": jnp.array([20, 30]), "key_value_seq_lengths": jnp.array([0, 50])},
+    "a window past the keys": lambda: {"local_window_size": 2, "key_value_seq_lengths": jnp.array([9, 50])},
+    "few keys": lambda: {"local_window_size": 2},
+}
+
+
+@pytest.mark.parametrize("name", ["causal", "window", "lengths", "long lengths", "no batch", *EMPTY_ROWS])
 def test_dot_product_attention(backend, devices, name):
     from exattn.jax import dot_product_attention
 
@@ -152,8 +160,9 @@ def test_dot_product_attention(backend, devices, name):
         "lengths": {"query_seq_lengths": jnp.array([37, 20]), "key_value_seq_lengths": jnp.array([9, 50])},
         "long lengths": {"query_seq_lengths": jnp.array([38, -1]), "key_value_seq_lengths": jnp.array([99, 50])},
         "no batch": {"local_window_size": 3, "scale": jnp.float32(0.25), "return_residual": True},
-    }[name]
+    }.get(name) or EMPTY_ROWS[name]()
     inputs = [x[0] for x in inputs] if name == "no batch" else inputs
+    inputs = [inputs[0], inputs[1][:, :34], inputs[2][:, :34]] if name == "few keys" else inputs
 
     @partial(jax.jit, static_argnums=(0, 1))
     def both_passes(function, dtype):
@@ -169,6 +178,63 @@ def test_dot_product_attention(backend, devices, name):
     found = to_torch([both_passes(dot_product_attention, dtype), both_passes(theirs, dtype), exact])
     for number, three in enumerate(zip(*found, strict=True)):
         assert_within_bound(f"result {number}", *three, times=3)
+
+
+@pytest.mark.parametrize("dtype_name", ["float32", "bfloat16"])
+def test_the_residual_of_a_row_with_no_key_is_jaxs(backend, devices, dtype_name):
+    from exattn.jax import dot_product_attention
+
+    inputs, options = [to_jax(x).astype(dtype_name) for x in qkv(backend)], EMPTY_ROWS["no keys"]()
+    functions = dot_product_attention, jax.nn.dot_product_attention
+    found, expected = (to_torch(f(*inputs, return_residual=True, **options)[1]) for f in functions)
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+
+
+def test_a_scale_that_is_an_array(backend, devices):
+    from exattn.jax import dot_product_attention
+
+    call = partial(dot_product_attention, *(to_jax(x).astype(jnp.bfloat16) for x in qkv(backend)))
+    for scale in (jnp.float32(0.375), np.array([0.375])):
+        assert jnp.array_equal(call(scale=scale), call(scale=0.375))
+    assert jnp.array_equal(jax.jit(call)(scale=0.25), call(scale=0.25))
+
+
+@pytest.mark.parametrize("way", ["eager", "grad", "grad of jit", "no jit"])
+@pytest.mark.parametrize("name", ["attention", "dot_product_attention"])
+def test_debug_modes_find_no_fault_in_rows_with_no_key(backend, devices, name, way):
+    from exattn.jax import dot_product_attention
+
+    q, k, v = map(to_jax, qkv(backend))
+    rows, keys = jnp.array([37, 20]), jnp.array([0, 50])
+    layer = {
+        "attention": lambda v: exattn.attention(q, k, v, q_lengths=rows, kv_lengths=keys).sum(),
+        "dot_product_attention": lambda v: dot_product_attention(
+            q, k, v, query_seq_lengths=rows, key_value_seq_lengths=keys
+        ).sum(),
+    }[name]
+    step = {"eager": layer, "grad of jit": jax.grad(jax.jit(layer))}.get(way, jax.grad(layer))
+    with jax.debug_infs(True), jax.debug_nans(True), jax.disable_jit(way == "no jit"):
+        found = step(v)
+    torch.testing.assert_close(to_torch(found), to_torch(step(v)), atol=1e-2, rtol=2e-2)
+    faulty = v.at[1, 0].set(jnp.inf)
+    with jax.debug_infs(True), pytest.raises(FloatingPointError):
+        layer(faulty)
+
+
+def test_numpys_masked_arrays_are_refused(backend, devices):
+    from exattn.jax import dot_product_attention
+
+    q, bias = jnp.ones((1, 4, 2, 8)), np.ma.zeros((4, 4), np.float32)
+    for function in (exattn.attention, dot_product_attention):
+        with pytest.raises(TypeError, match=r"^bias is a masked array"):
+            function(q, q, q, bias=bias)
+    for name, array in {
+        "value": np.ma.ones(q.shape),
+        "query_seq_lengths": np.ma.ones(1, int),
+        "scale": np.ma.ones(1),
+    }.items():
+        with pytest.raises(TypeError, match=f"^{name} is a masked array"):
+            dot_product_attention(**{"query": q, "key": q, "value": q, name: array})
 
 
 @pytest.mark.only_on("cpu")
@@ -213,7 +279,7 @@ def test_a_block_mask_from_a_jax_array(backend, devices):
     assert jnp.array_equal(found, expected)
 
 
-@pytest.mark.parametrize("kind", ["attention", "dot_product_attention", "vmap"])
+@pytest.mark.parametrize("kind", ["attention", "dot_product_attention", "vmap", "empty rows"])
 def test_explicit_axes_of_a_mesh(backend, devices, kind):
     from exattn.jax import dot_product_attention
 
@@ -221,6 +287,7 @@ def test_explicit_axes_of_a_mesh(backend, devices, kind):
         "attention": lambda q, k, v, bias: exattn.attention(q, k, v, bias=bias, return_lse=True),
         "dot_product_attention": partial(dot_product_attention, return_residual=True),
         "vmap": jax.vmap(partial(dot_product_attention, return_residual=True)),
+        "empty rows": lambda *x: [dot_product_attention(*x, x[3] > 2, dropout_rate=0.1, dropout_rng=jax.random.key(0))],
     }[kind]
     inputs = [*map(to_jax, qkv(backend) + normal(backend, torch.float32, (2, 4, 37, 50)))]
     step = jax.jit(jax.grad(lambda inputs: loss(layer(*inputs))))
