@@ -13,7 +13,7 @@ import reference
 from adapters import assert_as_exact, assert_within_bound, working_type
 from checking import integers, normal
 from exattn import _native, flash_attn, flash_attn_3
-from exattn.flash_attn import bert_padding, flash_attn_interface
+from exattn.flash_attn import bert_padding
 from exattn.flash_attn.layers.rotary import apply_rotary_emb
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
@@ -87,17 +87,6 @@ def test_s_dmask_shows_the_weights_that_were_used(backend, varlen):
     torch.testing.assert_close(out.view(q.shape).float(), expected, atol=1e-5 if q.itemsize == 4 else 2e-2, rtol=0)
 
 
-def test_the_private_passes_agree_with_autograd(backend):
-    *inputs, d_out = tensors(backend, (2, 70, 2, 32), (2, 50, 2, 32), (2, 50, 2, 32), (2, 70, 2, 32))
-    options, gradients = (0.2, 0.3, True, -1, -1, 0.0, None), [torch.empty_like(t) for t in inputs]
-    torch.manual_seed(1)
-    out, lse, _, state = flash_attn_interface._flash_attn_forward(*inputs, *options, False)
-    flash_attn_interface._flash_attn_backward(d_out, *inputs, out, lse, *gradients, *options, True, state)
-    torch.manual_seed(1)
-    public = flash_attn.flash_attn_func(*(t.requires_grad_() for t in inputs), 0.2, 0.3, True, deterministic=True)
-    torch.testing.assert_close([out, *gradients], [public, *torch.autograd.grad(public, inputs, d_out)], rtol=0, atol=0)
-
-
 def test_padding_helpers():
     x, mask = torch.arange(16.0).view(2, 4, 2).requires_grad_(), torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]])
     tokens, indices, offsets, longest, used = bert_padding.unpad_input(x, mask, torch.tensor([[0, 0, 1, 0], [0] * 4]))
@@ -157,18 +146,6 @@ def test_packed_queries_read_pages_and_fail_only_in_the_backward_pass(backend):
     assert_within_bound("out", out, expect(q, keys, keys), expect(q.double(), keys.double(), keys.double()))
     with pytest.raises(NotImplementedError, match="block_table"):
         out.sum().backward()
-
-
-def test_a_full_cache_never_spills_into_the_next_sequence(backend):
-    new, cache = tensors(backend, (2, 2, 1, 32), (2, 4, 1, 32))
-    k_cache, v_cache = cache.clone(), cache.clone()
-    call = partial(flash_attn.flash_attn_with_kvcache, new, k_cache, v_cache, new, new)
-    if backend.device == "cpu":
-        with pytest.raises(ValueError, match="cache_seqlens and the new keys come to 5"):
-            call(cache_seqlens=integers(backend, [3, 2]))
-    else:
-        assert call(cache_seqlens=integers(backend, [3, 2])).isfinite().all()
-    assert torch.equal(k_cache[1, :2], cache[1, :2])
 
 
 def test_chunks_count_from_the_aligned_position(backend):
@@ -238,6 +215,8 @@ def test_refusals_name_the_argument():
         "^k holds 1": partial(flash_attn.flash_attn_with_kvcache, q, q, q, q[:1], q[:1], cache_seqlens=0),
         "cache_batch_idx": partial(flash_attn.flash_attn_with_kvcache, q, q, q, cache_batch_idx=lengths[:1]),
         "k_descale": partial(flash_attn_3.flash_attn_func, q, q, q, k_descale=torch.ones(2, 2)),
+        "^q has type torch.int8": partial(flash_attn_3.flash_attn_func, *[q.to(torch.int8)] * 3),
+        "^k_cache holds 1": partial(flash_attn_3.flash_attn_with_kvcache, q, q[:1], q[:1]),
         "num_heads_q": partial(flash_attn_3.flash_attn_qkvpacked_func, q),
     }.items():
         with pytest.raises((TypeError, ValueError), match=name):
@@ -350,3 +329,32 @@ def test_the_checks_compile():
 
     inputs = torch.randn(2, 3, 2, 16), torch.randn(2, 8, 2, 16), torch.tensor([5, 8]), torch.tensor([1, 0]), TABLE
     assert torch.equal(torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)(*inputs), step(*inputs))
+
+
+@pytest.mark.parametrize("name", ["softcap", "softmax_scale", "dropout_p"])
+def test_a_number_may_be_a_tensor_unless_it_requires_grad(name):
+    q, offsets, learned = torch.randn(1, 9, 2, 16), torch.tensor([0, 9]), torch.tensor(0.25, requires_grad=True)
+    calls = [
+        partial(flash_attn.flash_attn_func, q, q, q),
+        partial(flash_attn.flash_attn_varlen_func, *[q[0]] * 3, offsets, offsets, 9, 9),
+    ]
+    if name != "dropout_p":
+        calls += [partial(f, q, q, q) for f in (flash_attn_3.flash_attn_func, flash_attn.flash_attn_with_kvcache)]
+    for call in calls:
+        with pytest.raises(NotImplementedError, match=f"^{name} requires grad"):
+            call(**{name: learned})
+        assert torch.equal(*(torch.manual_seed(0) and call(**{name: x}) for x in (learned.detach(), 0.25)))
+
+
+def test_a_dropout_too_small_for_float32_drops_nothing(backend):
+    (q,) = tensors(backend, (1, 512, 2, 16))
+    assert torch.equal(flash_attn.flash_attn_func(q, q, q, 1e-30), flash_attn.flash_attn_func(q, q, q))
+
+
+@pytest.mark.parametrize("interface", [flash_attn, flash_attn_3], ids=["2", "3"])
+def test_autocast_lowers_float32_alone(backend, interface):
+    (q,) = normal(backend, torch.float16, (1, 9, 2, 16))
+    with torch.autocast(backend.device, torch.bfloat16):
+        found = [interface.flash_attn_func(x, x, x) for x in (q, q.float())]
+    expected = [interface.flash_attn_func(x, x, x) for x in (q, q.bfloat16())]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

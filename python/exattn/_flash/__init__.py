@@ -2,7 +2,7 @@
 
 
 def replace_flash_attn() -> None:
-    """From now on, `import flash_attn`, `flash_attn_3` and `flash_attn_interface` give exattn's stand-ins.
+    """From now on, FlashAttention's modules, such as `flash_attn` and `flash_attn_3`, import as exattn's.
 
     Call it before the code that imports them, Transformers included.
     """

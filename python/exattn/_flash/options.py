@@ -16,8 +16,27 @@ def score_options(scale: float | None, causal: bool, window_size: Sequence[int],
         raise ValueError(f"window_size is {window_size}; it must be a pair, (left, right)")
     left, right = (max(number("a side of window_size", side, int), -1) for side in window_size)
     window, softcap = None if left == right == -1 else (left, right), number("softcap", softcap)
+    scale = None if scale is None else number("softmax_scale", scale)
     # NaN goes on to C, which refuses it.
     return {"scale": scale, "causal": causal, "window": window, "softcap": None if softcap <= 0 else softcap}
+
+
+def alignment(q: Tensor, k: Tensor, options: Options, longest: object) -> Options:
+    """In the originals, the last query always stands at the last key in use.
+
+    exattn does not assume that of a sequence with as many queries as room for keys, unless it has `q_lengths`. Making
+    them takes a launch, so this does it only where shapes, and the `longest` run of queries, allow such a sequence.
+    """
+    lengths, offsets, table = options.get("kv_lengths"), options.get("cu_seqlens"), options.get("page_table")
+    has_positions = options["causal"] or options["window"] is not None or options.get("alibi") is not None
+    if lengths is None or options.get("q_lengths") is not None or not has_positions:
+        return {}
+    capacity = k.shape[1] * (1 if table is None else table.shape[1])
+    if offsets is None:
+        return {"q_lengths": torch.full_like(lengths, capacity)} if q.shape[1] == capacity else {}
+    if table is not None and (q.shape[0] < capacity or (isinstance(longest, int) and 0 < longest < capacity)):
+        return {}
+    return {"q_lengths": offsets.diff()}
 
 
 def places(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,14 @@ def _latent(k: Tensor, v: Tensor) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     """Returns out and the LSE. With qv, a score is q . k + qv . v."""
+    # Autocast leaves the originals alone. It still lowers float32, which they would refuse.
+    if torch._C._is_any_autocast_enabled() and q.itemsize < 4 and q.dtype == k.dtype == v.dtype and not q.is_meta:
+        with torch.autocast(q.device.type, enabled=False):
+            return _attend(q, k, v, qv, options)
+    return _attend(q, k, v, qv, options)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     size, values = q.shape[-1], v.shape[-1]
     results: Any
     if qv is not None:

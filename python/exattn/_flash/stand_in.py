@@ -12,6 +12,7 @@ _SUBMODULES = {
 }
 _MODULES = {package + name: f"exattn.{package}{name}" for package, names in _SUBMODULES.items() for name in names}
 _MODULES["flash_attn_interface"] = "exattn.flash_attn_3.flash_attn_interface"
+_MODULES["flash_attn_2_cuda"] = "exattn.flash_attn._extension"
 
 
 class _Installed(Distribution):

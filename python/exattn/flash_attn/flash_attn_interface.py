@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exattn._flash.cache import Cache, Rotary, update
-from exattn._flash.checks import check_indices, check_range
+from exattn._flash.cache import Cache, update
+from exattn._flash.checks import check_indices, checked_lengths, number
 from exattn._flash.forward_only import forward_only
-from exattn._flash.options import Options, key_range, score_options
+from exattn._flash.gradients import fill_gradients, softmax_d
+from exattn._flash.options import Options, alignment, key_range, score_options
+from exattn._flash.rotary import Rotary
 from exattn._flash.sizes import attend
 from exattn._flash.weights import signed_weights
 from exattn._framework import framework_of
-from exattn._interface import backward
+
+Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def _options(
@@ -29,8 +32,10 @@ def _options(
     slopes: Tensor | None,
     deterministic: bool,
 ) -> Options:
+    dropout = number("dropout_p", dropout)
     return score_options(scale, causal, window, softcap) | {
-        "dropout": dropout,
+        # Diffusers asks for 1e-30. The original drops nothing where 1 - p is 1 in float32, but exattn would round up.
+        "dropout": 0.0 if 0 < dropout <= 2**-25 else dropout,
         "alibi": slopes,
         "deterministic": deterministic,
     }
@@ -48,14 +53,20 @@ def _packing(
     return {"cu_seqlens": cu_seqlens_q, "page_table": block_table, "kv_lengths": lengths}
 
 
+def _reading(q: Tensor, k: Tensor, options: Options, longest: int) -> Options:
+    """For packed queries whose keys have lengths."""
+    check_indices("cu_seqlens_q", options["cu_seqlens"], q)
+    if "page_table" in options:
+        check_indices("block_table", options["page_table"], q, rank=2)
+    return alignment(q, k, options, longest)
+
+
 def _their_lse(lse: Tensor) -> Tensor:
     """It has no gradient, and is +inf for a row with no key."""
     return lse.detach().nan_to_num(torch.nan, torch.inf, torch.inf)
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, lengths: tuple[int, int] | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, options: Options, lengths: tuple[int, int] | None) -> Results:
     """out, the LSE, S_dmask if the greatest lengths are given, and rng_state."""
     if not options["dropout"]:
         out, lse = attend(q, k, v, None, options)
@@ -156,6 +167,8 @@ def flash_attn_varlen_func(
     """Takes (tokens, heads, head size). With a block_table, k and v are pools of pages."""
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     options |= _packing(cu_seqlens_q, cu_seqlens_k, block_table)
+    if block_table is not None:
+        options |= _reading(q, k, options, max_seqlen_q)
     call = partial(_call, q, k, v, options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
     return call() if block_table is None else forward_only(call, "block_table is given", q, k, v)
 
@@ -231,8 +244,16 @@ def flash_attn_with_kvcache(
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table, "block_table")
     with torch.no_grad():
         q, reading = update(cache, q, k, v, rotary)
-        out, lse = attend(q, k_cache, v_cache, None, options | reading | key_range(q, k_cache, {}, cache_leftpad, 0))
+        options |= reading
+        options |= alignment(q, k_cache, options, None) | key_range(q, k_cache, {}, cache_leftpad, 0)
+        out, lse = attend(q, k_cache, v_cache, None, options)
     return (out, _their_lse(lse)) if return_softmax_lse else out
+
+
+def _private_forward(q: Tensor, k: Tensor, v: Tensor, options: Options, lengths: tuple[int, int] | None) -> Results:
+    call = partial(_forward, q, k, v, options, lengths)
+    results: Results = forward_only(call, "a private forward function leaves gradients to its caller", q, k, v)
+    return results
 
 
 def _flash_attn_forward(
@@ -247,11 +268,10 @@ def _flash_attn_forward(
     softcap: float,
     alibi_slopes: Tensor | None,
     return_softmax: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Results:
     window = window_size_left, window_size_right
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
-    with torch.no_grad():
-        return _forward(q, k, v, options, (q.shape[1], k.shape[1]) if return_softmax else None)
+    return _private_forward(q, k, v, options, (q.shape[1], k.shape[1]) if return_softmax else None)
 
 
 def _flash_attn_varlen_forward(
@@ -275,22 +295,23 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
     num_splits: int = 0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Results:
     window = window_size_left, window_size_right
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
     options |= _packing(cu_seqlens_q, cu_seqlens_k, block_table, seqused_k)
     if leftpad_k is not None:
-        check_indices("leftpad_k", leftpad_k, q, cu_seqlens_q.shape[0] - 1)
         lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
-        check_range("leftpad_k", leftpad_k, lengths, "the length of its sequence")
-    options |= key_range(q, k, options, leftpad_k, 0)
-    with torch.no_grad():
-        return _forward(q, k, v, options, (max_seqlen_q, max_seqlen_k) if return_softmax else None)
+        options["kv_lengths"] = checked_lengths("leftpad_k", leftpad_k, q, lengths)
+    options |= _reading(q, k, options, max_seqlen_q) | key_range(q, k, options, leftpad_k, 0)
+    return _private_forward(q, k, v, options, (max_seqlen_q, max_seqlen_k) if return_softmax else None)
 
 
-def _backward(lse: Tensor, rng_state: Tensor | None, **arguments: Any) -> None:
-    seed = rng_state[:1] if rng_state is not None and arguments["dropout"] else None
-    backward(lse=lse.nan_to_num(torch.nan, -torch.inf, -torch.inf), seed=seed, **arguments)
+def _backward(tensors: tuple[Tensor, ...], buffers: Options, options: Options, rng_state: Tensor | None) -> Tensor:
+    d_out, q, k, v, out, lse = tensors
+    seed = rng_state[:1] if rng_state is not None and options["dropout"] else None
+    fill_gradients(d_out, q, k, v, out, lse, buffers, options | {"seed": seed})
+    sums = softmax_d(d_out, out, options.get("cu_seqlens"), 128, aligned=False)
+    return sums.mul_(1 - options["dropout"]) if options["dropout"] else sums
 
 
 def _flash_attn_backward(
@@ -312,10 +333,10 @@ def _flash_attn_backward(
     alibi_slopes: Tensor | None,
     deterministic: bool,
     rng_state: Tensor | None = None,
-) -> None:
+) -> Tensor:
     window = window_size_left, window_size_right
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
-    _backward(softmax_lse, rng_state, d_out=dout, q=q, k=k, v=v, out=out, dq=dq, dk=dk, dv=dv, **options)
+    return _backward((dout, q, k, v, out, softmax_lse), {"dq": dq, "dk": dk, "dv": dv}, options, rng_state)
 
 
 def _flash_attn_varlen_backward(
@@ -342,11 +363,11 @@ def _flash_attn_varlen_backward(
     deterministic: bool,
     rng_state: Tensor | None = None,
     zero_tensors: bool = False,
-) -> None:
+) -> Tensor:
     window = window_size_left, window_size_right
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
     options |= _packing(cu_seqlens_q, cu_seqlens_k)
-    _backward(softmax_lse, rng_state, d_out=dout, q=q, k=k, v=v, out=out, dq=dq, dk=dk, dv=dv, **options)
+    return _backward((dout, q, k, v, out, softmax_lse), {"dq": dq, "dk": dk, "dv": dv}, options, rng_state)
 
 
 _wrapped_flash_attn_forward = _flash_attn_forward

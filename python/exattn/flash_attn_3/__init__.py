@@ -5,6 +5,8 @@ from exattn._framework import require
 require("torch", __name__)
 
 from exattn.flash_attn_3.flash_attn_interface import (
+    _flash_attn_backward,  # noqa: F401
+    _flash_attn_forward,  # noqa: F401
     flash_attn_combine,
     flash_attn_func,
     flash_attn_qkvpacked_func,
