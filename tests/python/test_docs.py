@@ -1,5 +1,6 @@
 """Runs the Python blocks of each page in order. A text block right under one is what it must print."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -22,6 +23,8 @@ def test_examples_run_and_print_what_the_page_shows(backend, page, capsys):
     examples = list(EXAMPLE.finditer(text))
     assert len(examples) == len(PYTHON_FENCE.findall(text)), "a block is indented, or not fenced as ```python"
     for example in examples:
+        if example["code"].startswith("import diffusers") and not importlib.util.find_spec("diffusers"):
+            continue  # test_libraries.py reports the skip
         line = text.count("\n", 0, example.start("code"))
         exec(compile("\n" * line + example["code"], page, "exec"), namespace)  # tracebacks then point into the page
         printed = capsys.readouterr().out
