@@ -12,18 +12,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from exattn._transformers_mask import make_mask, mask_options
+from exattn._transformers import choices, documents, paged, switching
+from exattn._transformers.conventions import is_causal_without_mask
+from exattn._transformers.host import NAME
+from exattn._transformers.lazy_mask import mask_options
+from exattn._transformers.masks import make_mask
 
 __all__: list[str] = []
-
-
-def _within_sequences(options: dict[str, Any], cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """The key range of `options`, narrowed to each token's packed sequence."""
-    index = torch.arange(tokens, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
-    following = torch.searchsorted(cu_seqlens, index, right=True).clamp(1, cu_seqlens.shape[0] - 1)
-    start, end = options.get("key_range", (None, None))
-    first, last = cu_seqlens[following - 1], cu_seqlens[following]
-    return first if start is None else first.maximum(start), last if end is None else last.minimum(end)
 
 
 def _attend(
@@ -40,45 +35,60 @@ def _attend(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
-    cu_seq_lens_k: Tensor | None = None,
     output_attentions: bool | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **model_keywords: Any,
 ) -> tuple[Tensor, None]:
     """For AttentionInterface. A model hands on all keywords of its own call, most of which are not for attention."""
     if output_attentions:
         raise NotImplementedError("output_attentions=True needs attn_implementation='eager'; exattn keeps no weights")
-    if type(model_keywords.get("cache")).__name__ == "PagedAttentionCache":
-        raise NotImplementedError("cache is a PagedAttentionCache; exattn does not serve continuous batching")
-    for name in ("sinks", "block_indices"):
-        if model_keywords.get(name) is not None:
-            raise NotImplementedError(f"the model gives its attention {name}; use attn_implementation='eager'")
-    if model_keywords.get("indices") is not None and (attention_mask is None or attention_mask.dtype == torch.int32):
-        raise NotImplementedError("the model gives its attention indices, but no mask of them; use 'sdpa' or 'eager'")
-    batch, queries, keys = key.shape[0], query.shape[2], key.shape[2]
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+    if "write_index" in model_keywords:
+        if not (position_bias is sinks is indices is block_indices is None):
+            raise NotImplementedError("continuous batching takes no position_bias, sinks, indices or block_indices")
+        options |= {"causal": True, "cu_seqlens": cu_seq_lens_q}
+        return paged.attend(module, query, key, value, model_keywords, options), None
+
+    (batch, _, keys, _), (query_batch, heads, queries, _) = key.shape, query.shape
     if attention_mask is not None:
-        options = mask_options(attention_mask, queries, keys)
-    else:
-        options = {"causal": getattr(module, "is_causal", True) if is_causal is None else is_causal}
-        if sliding_window is not None and sliding_window > 0:
-            options["window"] = (sliding_window - 1, sliding_window - 1)
+        options |= mask_options(attention_mask, batch, queries, keys)
+    elif is_causal_without_mask(module, queries, keys) if is_causal is None else is_causal:
+        options |= {"causal": True, "window": (sliding_window - 1, 0) if sliding_window else None}
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
-
-    if query.shape[0] != batch:  # learned queries, the same for every sequence
+    if indices is not None:
+        choices.narrow(options, indices, 1, heads, keys)
+    if block_indices is not None:
+        choices.narrow(options, block_indices, choices.block_size_of(module, attention_mask), heads, keys)
+    if query_batch != batch:  # learned queries, the same for every sequence
         query = query.expand(batch, -1, -1, -1)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
-    if cu_seq_lens_q is None:
-        return attention(q, k, v, **options), None
-    if batch != 1:
-        raise ValueError(f"cu_seq_lens_q is given with a batch of {batch}; packed sequences need a batch of 1")
-    if attention_mask is None and position_bias is None:
-        return attention(q[0], k[0], v[0], cu_seqlens=cu_seq_lens_q, cu_seqlens_k=cu_seq_lens_k, **options)[None], None
-    if queries != keys:
-        raise NotImplementedError("cu_seq_lens_q is given with a mask or bias, which needs as many queries as keys")
-    options["key_range"] = _within_sequences(options, cu_seq_lens_q, queries)
-    return attention(q, k, v, **options), None
+
+    if cu_seq_lens_q is not None:
+        if batch != 1:
+            raise ValueError(f"cu_seq_lens_q is given with a batch of {batch}; packed sequences need a batch of 1")
+        if sinks is None and not any(name in options for name in ("key_range", "mask", "bias")):
+            q, k, v = query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)
+            options |= {"cu_seqlens": cu_seq_lens_q, "cu_seqlens_k": model_keywords.get("cu_seq_lens_k")}
+            options.pop("offset", None)
+            return attention(q, k, v, **options)[None], None
+        if queries != keys:
+            raise NotImplementedError(
+                "packed documents cannot be kept apart under a mask with unequal numbers of queries and keys"
+            )
+        options["key_range"] = documents.within_documents(options, attention_mask, cu_seq_lens_q, queries)
+    if sinks is not None:  # one for each row, which takes its share from all other weights alike
+        out, lse = attention(query, key, value, layout="bhsd", return_lse=True, **options)
+        return (out * (lse[..., None] - sinks).sigmoid()).to(out.dtype).transpose(1, 2).contiguous(), None
+    if queries == 1:  # one view in place of three, where the host bounds the speed
+        return attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
+    return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options), None
 
 
-AttentionInterface.register("exattn", _attend)
-AttentionMaskInterface.register("exattn", make_mask)
+AttentionInterface.register(NAME, _attend)
+setattr(AttentionInterface, NAME, staticmethod(_attend))  # a model that looks there would else get eager attention
+AttentionMaskInterface.register(NAME, make_mask)
+documents.install()
+paged.install()
+switching.install()

@@ -1,16 +1,18 @@
 """attn_implementation="exattn" beside eager attention, on tiny models with random weights."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from packaging.version import Version
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import exattn.transformers  # noqa: F401
 from adapters import assert_within_bound, working_type
-from exattn import _native, _transformers_mask
+from exattn import _native
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
 
@@ -185,30 +187,127 @@ def test_layers_that_do_not_know_whether_they_are_causal(name, compiled):
     torch.testing.assert_close((torch.compile(part, backend="eager") if compiled else part)(tokens)[0], expected)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_a_model_may_cut_rows_from_the_mask(rows):
-    """Gemma 4 does, in the layers that only the last logits need."""
-    config, attend = transformers.LlamaConfig(attn_implementation="exattn"), transformers.AttentionInterface()["exattn"]
-    real = torch.arange(6) >= torch.tensor([[0], [2]])
-    mask = transformers.masking_utils.create_causal_mask(config, torch.empty(2, 6, 8), real, None)
-    q, k, v = torch.randn(3, 2, 2, 6, 8)
-    found = attend(None, q[:, :, -rows:], k, v, mask[:, :, -rows:])[0]
-    torch.testing.assert_close(found, attend(None, q, k, v, mask)[0][:, -rows:])
+def hide_a_key(mask):
+    mask[..., 3] = False if mask.dtype == torch.bool else -torch.inf
 
 
-@pytest.mark.parametrize("keyword", ["sinks", "block_indices", "indices"])
-def test_keywords_that_would_change_the_weights_are_refused(keyword):
-    x = torch.ones(1, 2, 4, 8)
-    with pytest.raises(NotImplementedError, match=keyword):
-        transformers.AttentionInterface()["exattn"](torch.nn.Identity(), x, x, x, None, **{keyword: x})
+def see_everything(mask):
+    mask[:, :, -5:].fill_(True if mask.dtype == torch.bool else 0)
 
 
-def test_a_model_with_attention_of_its_own_is_refused(monkeypatch):
-    model = AutoModel.from_config(transformers.LlamaConfig(**DECODER), attn_implementation="exattn")
-    monkeypatch.setattr(_transformers_mask, "_survey", _transformers_mask._survey.__wrapped__)
-    monkeypatch.delattr(transformers.models.llama.modeling_llama, "ALL_ATTENTION_FUNCTIONS")
-    with pytest.raises(NotImplementedError, match="attention code of its own"):
-        model(torch.ones(1, 4, dtype=torch.int64))
+EDITS = {"in place": hide_a_key, "through a view": see_everything, "anew": lambda mask: mask.flip(-1, -2)}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_a_hook_may_edit_the_mask(backend, name, edit, compiled):
+    """Llama gets sdpa's boolean mask, and GPT-OSS, which has no sdpa, the floating one."""
+    ours, *others = models(backend, name)
+
+    def hook(layer, args, kwargs):
+        mask = kwargs["attention_mask"]
+        assert (mask.dtype == torch.bool) == (layer.config._attn_implementation == "exattn" and name == "llama")
+        edited = EDITS[edit](mask)
+        return args, kwargs | {"attention_mask": mask if edited is None else edited}
+
+    for model in (ours, *others):
+        model.model.layers[0].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
+    if compiled:
+        torch._dynamo.reset()
+        ours.model.layers[0].self_attn.compile(backend="eager", fullgraph=True)
+    assert_like_eager([ours, *others], batch(backend, "none"))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("how", ["reentrant", "plain", "compiled"])
+def test_a_mask_that_is_an_argument_of_a_checkpoint_stays_a_pattern(backend, problems, how):
+    (ours, *others), inputs = models(backend, "bert"), batch(backend, "right")
+    ours.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
+    for layer in ours.encoder.layer:
+        layer.training = True  # but not its dropout
+    run = torch.compile(ours, backend="aot_eager", fullgraph=True) if how == "compiled" else ours
+    for model in (run, *others):
+        model(**inputs)[0][inputs["attention_mask"].bool()].sin().sum().backward()
+    assert len(problems) == 6
+    assert_within_bound("gradient", *(m.embeddings.word_embeddings.weight.grad for m in (ours, *others)), times=3)
+
+
+def test_a_compiled_step_serves_a_whole_generation(backend, problems):
+    """Its masks are made outside the graph. A GPU gets the default compiler, with CUDA graphs."""
+    (ours, *others), inputs, graphs = models(backend, "gemma2"), batch(backend, "left"), []
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": "static", "do_sample": False}
+    torch._dynamo.reset()
+    compiler = {"backend": lambda graph, _: graphs.append(graph) or graph, "mode": None}
+    config = transformers.CompileConfig(fullgraph=True, **compiler if backend.device == "cpu" else {})
+    config._compile_all_devices = True
+    found = ours.generate(**inputs, **options, compile_config=config)
+    assert backend.device != "cpu" or 0 < len(graphs) <= 2  # a window's cache counts its tokens in a number
+
+    def same_token(sequence, so_far):
+        return [int(found.sequences[sequence, len(so_far)])]
+
+    options |= {"disable_compile": True, "prefix_allowed_tokens_fn": same_token}
+    expected = [model.generate(**inputs, **options) for model in others]
+    assert_within_bound("logits", *(torch.stack(result.logits) for result in (found, *expected)), times=3)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_builds_no_mask(backend, problems, strict):
+    (ours, *others), inputs = models(backend, "mistral"), batch(backend, "left") | {"use_cache": False}
+    program, rows = torch.export.export(ours, (), inputs, strict=strict).module(), inputs["attention_mask"].bool()
+    assert_within_bound("logits", *(model(**inputs).logits[rows] for model in (program, *others)), times=3)
+    assert len(problems) == 2
+
+
+@pytest.mark.parametrize(("name", "compiled"), [("llama", False), ("llama4_text", False), ("gemma2", True)])
+def test_the_default_collator_keeps_documents_apart_in_training(backend, problems, name, compiled):
+    ours, *others = (model.train() for model in models(backend, name))
+    documents = [torch.randint(1, 50, (1, length)) for length in (16, 1, 7, 13)]
+    packed = transformers.DataCollatorWithFlattening()([{"input_ids": tokens[0]} for tokens in documents])
+    torch._dynamo.reset()
+    run = torch.compile(ours, backend="eager", fullgraph=True) if compiled else ours
+    logits = [run(**{name: tensor.to(backend.device) for name, tensor in packed.items()}).logits]
+    logits += [torch.cat([model(tokens.to(backend.device)).logits for tokens in documents], 1) for model in others]
+    assert_within_bound("logits", *logits, times=3)
+    pairs = zip(logits, (ours, *others), strict=True)
+    gradients = [torch.autograd.grad(x.sin().sum(), model.get_input_embeddings().weight)[0] for x, model in pairs]
+    assert_within_bound("gradient", *gradients, times=3)
+
+
+def test_a_gap_in_the_positions_starts_no_document(backend):
+    inputs = batch(backend, "none")
+    inputs["position_ids"] = (torch.arange(TOKENS) + 9 * (torch.arange(TOKENS) > 20))[None].to(backend.device)
+    assert_within_bound("logits", *(model(**inputs).logits for model in models(backend, "llama")), times=3)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names += [] if operator.is_view else [str(operator)]
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "holes", "packed"])
+def test_a_layer_launches_nothing_but_attention(padding):
+    """So nothing in it waits for a GPU either."""
+    config = transformers.MistralConfig(sliding_window=7, attn_implementation="exattn")
+    inputs, keywords = {name: x[:1] for name, x in batch(SimpleNamespace(device="cpu"), padding).items()}, {}
+    if padding == "packed":
+        keywords = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 20, 21, TOKENS]))
+    elif padding != "none":
+        inputs["attention_mask"] = batch(SimpleNamespace(device="cpu"), padding)["attention_mask"][1:]
+    masking = inputs.get("attention_mask"), None, inputs.get("position_ids")
+    mask = transformers.masking_utils.create_sliding_window_causal_mask(config, torch.empty(1, TOKENS, 8), *masking)
+    attend, x = transformers.AttentionInterface()["exattn"], torch.randn(1, 2, TOKENS, 8)
+    attend(None, x, x, x, mask, **keywords)
+    with Operators() as operators:
+        attend(None, x, x, x, mask, **keywords)
+    assert operators.names == ["exattn.attention.default"]
 
 
 def assert_same_logits(name, sizes, run):
@@ -232,6 +331,8 @@ def generated(model, tokens, cache):
 @pytest.mark.parametrize("tokens", [[[5]], [[0, 0, 5, 6, 7, 8], [3, 4, 5, 6, 7, 8]]], ids=["one", "padded"])
 def test_a_model_for_eager_attention_alone_may_compute_with_its_mask(tokens, cache):
     """DeepSeek-V4 joins columns of 0 and -inf to it."""
+    if cache == "static" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("older Transformers has no static cache for it, whatever the attention")
     sizes = {name: size for name, size in SIZES.items() if name != "intermediate_size"}
     sizes |= {"num_attention_heads": 8, "head_dim": 16, "q_lora_rank": 8, "sliding_window": 4}
     sizes |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
