@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import exattn.transformers  # noqa: F401
 from adapters import assert_within_bound, working_type
 from exattn import _native
+from exattn._transformers.lazy_mask import _unreadable
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
 
@@ -352,3 +353,18 @@ def test_a_model_that_asks_for_a_whole_mask_gets_it(kind):
         return [model(part, past_key_values=cache).logits for part in tokens.split(6, 1)]
 
     assert_same_logits("doge", DECODER, run)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_gradients_for_each_sample(backend, name):
+    three, tokens = models(backend, name), batch(backend, "none")["input_ids"]
+    _unreadable.cache_clear()  # the first mask of a process may be made under a transform
+
+    def gradients(model):
+        def loss(weights, row):
+            return torch.func.functional_call(model, weights, row[None]).logits.sin().sum()
+
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        return torch.vmap(torch.func.grad(loss), (None, 0))(weights, tokens)["model.embed_tokens.weight"]
+
+    assert_within_bound("gradients", *map(gradients, three), times=3)

@@ -4,13 +4,14 @@ The tensor itself is a shell with the right shape, type and device. Operations a
 torch.compile follows, as it does not follow __torch_dispatch__.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DisableTorchFunctionSubclass
+from torch._C import DisableTorchFunctionSubclass, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from exattn._transformers.pattern import Pattern
@@ -74,19 +75,24 @@ class _Traced(LazyMask):
         return _on_elements(func, args, kwargs or {})
 
 
+@functools.cache
+def _unreadable(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The one element behind every shell."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():  # it outlives both
+        element = torch.empty((), dtype=dtype, device=device)
+    torch._C._set_storage_data_ptr_access_error_msg(element.untyped_storage()._cdata, _NO_MEMORY)
+    return element
+
+
 def _view(memory: _Memory, pattern: Pattern, first_row: int | None) -> LazyMask:
-    shape, one = (
-        (pattern.batch, 1, pattern.queries, pattern.keys),
-        torch.empty((), dtype=memory.dtype, device=memory.device),
-    )
+    shape, dtype, device = (pattern.batch, 1, pattern.queries, pattern.keys), memory.dtype, memory.device
     mask: LazyMask
     if is_dynamo_compiling():
-        mask = one.expand(shape).as_subclass(LazyMask)
-    elif type(one) is Tensor:
-        mask = one.expand(shape).as_subclass(LazyMask)
-        torch._C._set_storage_data_ptr_access_error_msg(one.untyped_storage()._cdata, _NO_MEMORY)
+        mask = torch.empty((), dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+    elif _len_torch_dispatch_stack() and type(torch.empty((), device=device)) is not Tensor:
+        mask = Tensor._make_wrapper_subclass(_Traced, shape, dtype=dtype, device=device)
     else:
-        mask = Tensor._make_wrapper_subclass(_Traced, shape, dtype=memory.dtype, device=memory.device)
+        mask = Tensor._make_subclass(LazyMask, _unreadable(dtype, device).as_strided(shape, (0, 0, 0, 0)))
     mask.memory, mask.pattern, mask.first_row = memory, pattern, first_row
     return mask
 

@@ -59,8 +59,9 @@ def make_mask(
     **_: Any,
 ) -> Tensor | None:
     """For AttentionMaskInterface."""
-    is_boolean, device = takes_sdpa_masks(type(config)), torch.device(device)
-    parts, offset = set(parts_of(mask_function)), q_offset - kv_offset
+    is_boolean, offset = takes_sdpa_masks(type(config)), q_offset - kv_offset
+    device = torch.device(device) if isinstance(device, str) else device
+    parts = {CAUSAL} if mask_function is masking_utils.causal_mask_function else set(parts_of(mask_function))
     causal, full, static = parts == {CAUSAL}, parts == {FULL}, isinstance(offset, Tensor)
     is_among_keys = static or 0 <= offset <= kv_length - q_length
     is_pattern = (
