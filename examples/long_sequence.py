@@ -1,5 +1,6 @@
-"""Takes the gradients of one layer on a sequence that is split among processes, and compares them with one device.
+"""Checks a million tokens against float64. Under torchrun, it then splits a layer's sequence among the processes.
 
+python examples/long_sequence.py
 torchrun --standalone --nproc-per-node 2 examples/long_sequence.py
 """
 
@@ -34,6 +35,24 @@ class Layer(nn.Module):
         return y
 
 
+def check_a_million_tokens(device: torch.device) -> None:
+    """Terms of one sign make a long sum drift, and more so once a sink has made it large. A CPU takes the last rows."""
+    tokens, checked = 2**20, 16
+    q = torch.randn(1, tokens if device.type == "cuda" else checked, 1, 32, device=device).half()
+    k, v = torch.randn(2, 1, tokens, 1, 32, device=device).half()
+    q[..., 0], k[..., 0], v = 4, 0, v + 1
+    visible = torch.ones(checked, tokens, dtype=torch.bool, device=device).tril(tokens - checked)
+    for name, first_key in (("values with a mean", 0), ("behind a sink", 20)):
+        k[:, 0, :, 0] = first_key
+        out = exattn.attention(q, k, v, causal=True)[0, -checked:, 0]
+        scores = q[0, -checked:, 0].double() @ k[0, :, 0].double().T / 32**0.5
+        exact = scores.where(visible, -torch.inf).softmax(-1) @ v[0, :, 0].double()
+        steps = float((out - exact).abs().max() / exact.abs().max() / torch.finfo(out.dtype).eps)
+        print(f"{tokens:,} tokens, {name}: off by {steps:.2f} rounding steps")
+        if not steps <= 2:
+            raise SystemExit("that is more than 2")
+
+
 def join_group() -> torch.device:
     """NCCL needs a GPU for each process. Over gloo they can share one."""
     gpus = torch.cuda.device_count()
@@ -47,11 +66,13 @@ def join_group() -> torch.device:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=4096, help="of the whole sequence")
+    parser.add_argument("--tokens", type=int, default=4096, help="of the sequence that is split")
     parser.add_argument("--method", choices=("ring", "ulysses"), default="ring")
     settings = parser.parse_args()
+    if os.environ.get("RANK", "0") == "0":
+        check_a_million_tokens(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     if "LOCAL_RANK" not in os.environ:
-        parser.error("start it with torchrun")
+        return
     device = join_group()
 
     torch.manual_seed(0)  # the same weights and data on every rank

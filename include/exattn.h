@@ -130,6 +130,10 @@ typedef struct exa_problem {
     // block of B = 2, 4, 8, ... rows.
     exa_tensor q_scale, k_scale, v_scale;
     int64_t batch_invariant; // a row's out and LSE depend on nothing but its own query, keys and options, to the bit
+
+    // Optional: int8, shaped like a 16-bit `out`. The forward pass leaves seven more bits of each element here. With
+    // them, gradients stay exact where sum(d_out * out) cancels, as among tied scores over values with a large mean.
+    exa_tensor out_rest;
 } exa_problem;
 
 // Each gradient has the shape of what it belongs to. dq, dk and dv are in q's type or float32.

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from exattn._framework import Array, Framework, Problem
 
 # The rank of each field whose first axis is the batch.
-_WHOLE = {"q": 4, "k": 4, "v": 4, "out": 4, "d_out": 4, "lse": 3, "d_lse": 3}
+_WHOLE = {"q": 4, "k": 4, "v": 4, "out": 4, "out_rest": 4, "d_out": 4, "lse": 3, "d_lse": 3}
 _WHOLE |= {"sequence_offsets": 1, "q_lengths": 1, "kv_lengths": 1}
 _BROADCAST = {"key_start": 2, "key_end": 2, "alibi": 2, "q_scale": 4, "k_scale": 4, "v_scale": 4, "mask": 4, "bias": 4}
 # What dropout keeps follows the place in the batch. The others have a batch that is not q's first axis.

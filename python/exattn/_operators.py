@@ -3,7 +3,7 @@
 Result shapes are cut from the inputs' shapes whatever their rank, so that it is C that refuses a wrong one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from exattn import _native
@@ -30,6 +30,12 @@ def add_results(framework: Arrays, problem: Problem, with_lse: bool) -> None:
             problem["out"] = framework.empty_output(q)
     if with_lse:
         problem["lse"] = framework.empty(q, lse_shape(shape, problem.get("layout", _native.BSHD)), framework.float32)
+
+
+def needs_rest(problem: Problem, trained: Collection[str]) -> bool:
+    """Whether the gradients of these inputs gain from the bits that a 16-bit output has no room for."""
+    is_narrow = problem["q"].dtype.itemsize == 2 and "float32_results" not in problem
+    return is_narrow and any(name != "v" for name in trained)
 
 
 def add_gradients(framework: Arrays, problem: Problem, inputs: Sequence[str] = ()) -> None:

@@ -58,6 +58,9 @@ class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, *differentiable_then_problem: Any) -> tuple[Tensor, Tensor]:
         problem = differentiable_then_problem[-1]
+        if _operators.needs_rest(problem, autograd.trained_inputs(ctx)):
+            _operators.add_results(FRAMEWORK, problem, with_lse=False)
+            problem["out_rest"] = torch.empty_like(problem["out"], dtype=torch.int8)
         results = _operators.forward(FRAMEWORK, problem, with_lse=True)
         autograd.save(ctx, problem)
         return results

@@ -59,6 +59,8 @@ def _foreign_call(framework: Framework, scalars: Scalars, wanted: Sequence[str],
         _operators.add_gradients(framework, problem, wanted)
     else:
         _operators.add_results(framework, problem, with_lse=True)
+        if "out_rest" in wanted:
+            problem["out_rest"] = framework.empty(problem["out"], problem["out"].shape, jnp.int8)
     results = [name for name in problem if name not in arrays and name not in dict(scalars)]
     fields = "".join(f"{word} " for word in (*arrays, *results, *(f"{name}={_bits(x)}" for name, x in scalars)))
     shapes = [jax.ShapeDtypeStruct(problem[name].shape, problem[name].dtype) for name in results]
@@ -73,7 +75,7 @@ def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
 
 
 def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
-    """The results of the forward pass or, given d_out, the gradients of q, k, v and the inputs `wanted`."""
+    """The results of the forward pass or, given d_out, the gradients of q, k and v. `wanted` names more of either."""
     framework = named_framework("jax")
     call = jax.custom_batching.custom_vmap(partial(_foreign_call, framework, scalars, wanted))
 
@@ -83,7 +85,8 @@ def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Probl
         mapped = {name: _sharded(array, array) for name, array in given.items()}
         arrays, first = arrays | mapped, next(iter(given.values()))
         # The gradients of a bias and of sinks are sums over the batch.
-        folded = None if wanted else _batching.fold(framework, arrays | dict(scalars), mapped, size)
+        sums = wanted and "d_out" in arrays
+        folded = None if sums else _batching.fold(framework, arrays | dict(scalars), mapped, size)
         if folded is None:
             results = jax.lax.map(lambda one: call(arrays | one), mapped)
         else:
@@ -97,13 +100,17 @@ def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Probl
     return results
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(scalars: Scalars, arrays: Problem) -> Problem:
+def _run_forward(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
     """The LSE of a row with no key is 0 here, and marked in `is_empty`: jax_debug_infs would take -inf for a fault."""
     with jax.debug_infs(False):
-        results = _run_pass(scalars, (), arrays)
+        results = _run_pass(scalars, wanted, arrays)
         is_empty = jnp.isneginf(results["lse"])
-    return {"out": results["out"], "lse": jnp.where(is_empty, 0, results["lse"]), "is_empty": is_empty}
+    return results | {"lse": jnp.where(is_empty, 0, results["lse"]), "is_empty": is_empty}
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(scalars: Scalars, arrays: Problem) -> Problem:
+    return _run_forward(scalars, (), arrays)
 
 
 def _forward(scalars: Scalars, primals: Problem) -> tuple[Problem, Any]:
@@ -115,7 +122,9 @@ def _forward(scalars: Scalars, primals: Problem) -> tuple[Problem, Any]:
         raise NotImplementedError("page_table, and k or v in 8 bits or another type than q, have no backward pass")
     if "alibi" in perturbed:
         raise NotImplementedError("alibi is differentiated, but slopes have no gradient; use stop_gradient, or a bias")
-    results = _attention.fun(scalars, arrays)
+    results = _run_forward(scalars, ("out_rest",) if _operators.needs_rest(arrays, perturbed) else (), arrays)
+    if "out_rest" in results:
+        arrays["out_rest"] = results.pop("out_rest")
     return results, (arrays, results, {name: None for name in ("bias", "sinks") if name in perturbed})
 
 
@@ -127,7 +136,7 @@ def _backward(scalars: Scalars, saved: Any, incoming: Problem) -> tuple[Problem]
     with jax.debug_infs(False):
         given["lse"] = jnp.where(results["is_empty"], -jnp.inf, results["lse"])
     gradients = _run_pass(scalars, tuple(wanted), arrays | given | {"out": results["out"]})
-    return ({name: gradients.get(_operators.GRADIENT_OF.get(name, "")) for name in arrays},)
+    return ({name: gradients.get(_operators.GRADIENT_OF.get(name, "")) for name in arrays if name != "out_rest"},)
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from exattn import _native, _operators
 from exattn._framework import named_framework
-from exattn._pytorch import autograd, flops, writes
+from exattn._pytorch import autograd, flops, rest, writes
 from exattn._pytorch.autocast import autocast
 from exattn._pytorch.schemas import APPENDED, BACKWARD, FORWARD, as_problem, library, ops
 from exattn._pytorch.vmap import map_as_batch, map_in_turn
@@ -27,8 +27,14 @@ def _attention(runs: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     if problem.pop("float32_results", False):
         q, v = problem["q"], problem["v"]
         problem["out"] = framework.empty(q, (*q.shape[:-1], *v.shape[-1:]), torch.float32)
-    (_operators.forward if runs else _operators.add_results)(framework, problem, True)
-    return problem["out"], problem["lse"]
+    rest_type = problem.pop("rest_type", None)
+    _operators.add_results(framework, problem, rest_type is None)
+    second = problem["lse"] if rest_type is None else rest.allocate(problem, rest_type)
+    if runs and rest_type is not None:
+        problem |= {"lse": rest.lse_in(second), "out_rest": rest.unpacked(problem, second)}
+    if runs:
+        _operators.forward(framework, problem, with_lse=False)
+    return problem["out"], second
 
 
 def _attention_backward(runs: bool, *arguments: Any) -> tuple[Tensor, ...]:
@@ -38,6 +44,8 @@ def _attention_backward(runs: bool, *arguments: Any) -> tuple[Tensor, ...]:
     if problem.pop("float32_results", False):
         for name in (*"qkv", *wanted):
             problem[_operators.GRADIENT_OF[name]] = framework.empty(problem[name], problem[name].shape, torch.float32)
+    if runs and "out_rest" in problem:
+        problem["out_rest"] = rest.unpacked(problem, problem["out_rest"])
     (_operators.backward if runs else _operators.add_gradients)(framework, problem, wanted)
     return tuple(problem[n] if n in problem else problem["q"].new_empty(0) for n in _operators.GRADIENT_OF.values())
 

@@ -29,6 +29,7 @@ static const Field FIELDS[] = {
     PROBLEM(v, INPUT),
     PROBLEM(out, RESULT),
     PROBLEM(lse, RESULT),
+    PROBLEM(out_rest, RESULT),
     PROBLEM(layout, FLAG),
     PROBLEM(causal, FLAG),
     PROBLEM(nondeterministic, FLAG),

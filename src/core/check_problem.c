@@ -18,6 +18,7 @@ typedef struct {
 static const Field operands[] = {
     FIELD(exa_problem, out,              TYPE_OF_Q | FLOAT32, MAIN | RESULT,      SEQUENCES, QUERIES, HEADS, VALUE_SIZE),
     FIELD(exa_problem, lse,              FLOAT32,             PACKS | RESULT,     SEQUENCES, HEADS, QUERIES),
+    FIELD(exa_problem, out_rest,         BYTES, LAID_OUT | PACKS | RESULT,        SEQUENCES, QUERIES, HEADS, VALUE_SIZE),
     FIELD(exa_problem, cu_seqlens,       INTEGERS,            0,                  BOUNDS),
     FIELD(exa_problem, cu_seqlens_k,     INTEGERS,            0,                  BOUNDS),
 };
@@ -102,6 +103,8 @@ static exa_status check_combinations(const exa_problem *problem, const exa_gradi
         return exa_fail(EXA_INVALID_VALUE, "page_table is given without kv_lengths; a paged cache needs them too");
     if (given(&problem->page_table) && given(&problem->cu_seqlens_k))
         return exa_fail(EXA_INVALID_VALUE, "cu_seqlens_k is given together with page_table, which takes its place");
+    if (given(&problem->out_rest) && problem->out.type == EXA_FLOAT32)
+        return exa_fail(EXA_INVALID_TYPE, "out_rest is given, but out has type float32; only 16 bits leave a rest");
     if (!gradients) return EXA_OK;
     TRY(check_differentiable(problem));
     if (!given(&problem->lse))

@@ -44,6 +44,7 @@ enum {
     INT64 = 1 << EXA_INT64,
     INTEGERS = INT32 | INT64,
     BOOLEAN = 1 << EXA_BOOL,
+    BYTES = 1 << EXA_INT8,
     EIGHT_BITS = 1 << EXA_FLOAT8_E4M3 | 1 << EXA_FLOAT8_E5M2 | 1 << EXA_INT8,
 };
 

@@ -5,7 +5,8 @@
 
 #include "core/view.h"
 
-typedef struct Report Report; // see faults.h
+typedef struct Report Report;       // see faults.h
+typedef struct RowRecord RowRecord; // see fine_lse.h
 
 // A mask as tiles of EXA_MASK_TILE squared; see exa_block_mask. An index past `mixed` counts as an empty tile.
 typedef struct {
@@ -38,7 +39,7 @@ typedef struct {
     int32_t offset;
     int64_t left, right; // the window, with causal folded in; an open side is OPEN_WINDOW
 
-    View q, k, v, out, lse;
+    View q, k, v, out, lse, out_rest;
     View sequence_offsets, q_lengths, kv_lengths, cu_seqlens, cu_seqlens_k; // (BATCH); packed calls have both cu_
     View key_start, key_end;                                                // (BATCH, ROW); either may be absent
     View mask;          // bool; a back end turns it into `tile_mask` in its workspace
@@ -59,7 +60,16 @@ typedef struct {
     View d_out, d_lse, dq, dk, dv, d_sinks;
     View d_bias;             // summed over each axis on which `d_bias_shape` is 1
     int32_t d_bias_shape[4]; // in a packed call COLUMN may be longer than any sequence
+
+    // A back end sets these for the backward pass.
+    float coarse_lse; // rows with a larger one, in size, are counted again
+    int32_t record_rows;
+    RowRecord *records;
 } Problem;
+
+// A long sum is taken in segments, which are folded into one another in float32. Tensor cores cut each term off below
+// 2^-25 of the sum so far, and other additions lose what is below 2^-24, so a segment loses at most 2^-11.
+enum { SEGMENT_TERMS = 1 << 14 };
 
 #define OPEN_WINDOW ((int64_t)4 * EXA_MAX_LENGTH)
 

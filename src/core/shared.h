@@ -10,10 +10,12 @@
 #define SHARED static __device__ __forceinline__
 #define LEADING_ZEROS __clz
 #define HIGH_PRODUCT __umulhi
+#define QUOTIENT __fdividef // the exact one calls a function, which would serialize a kernel's products
 #else
 #define SHARED static inline
 #define LEADING_ZEROS __builtin_clz
 #define HIGH_PRODUCT(a, b) ((uint32_t)((uint64_t)(a) * (b) >> 32))
+#define QUOTIENT(a, b) ((a) / (b))
 #endif
 
 #define LOG2_E 1.4426950408889634f

@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "cpu/encode.h"
 #include "cpu/explain.h"
+#include "cpu/rescue.h"
 #include "cpu/schedule.h"
 #include "cpu/sweeps.h"
 
@@ -23,13 +24,14 @@ static void run_backward(const Job *job, const exa_context *context, int64_t tas
     exa_sum_sink_terms(job, context);
     if (present(&p->d_bias))
         exa_for_each(context, job->workers, kernels->count_bias_patches(p), kernels->bias_gradient_patch, job);
+    if (*job->lost_gradients) exa_rescue_gradients(job, context);
 }
 
 static exa_status attend(const Problem *p, const exa_context *context) {
     Job job;
-    atomic_bool left_work = false;
+    atomic_bool left_work = false, lost_gradients = false;
     TRY(exa_plan_job(p, context, context->workspace, &job));
-    job.interrupt = context->interrupt, job.left_work = &left_work;
+    job.interrupt = context->interrupt, job.left_work = &left_work, job.lost_gradients = &lost_gradients;
     if (present(&p->mask)) exa_cut_dense_mask(&job.mask_job, context, job.workers);
     exa_clear_unused_rows(&job, context);
     int64_t items = exa_cut_sequences(&job);

@@ -32,6 +32,7 @@ struct Job {
     int64_t workspace_bytes, scratch_bytes;
     const volatile int32_t *interrupt; // the caller's, or NULL
     atomic_bool *left_work;            // some task has obeyed it
+    atomic_bool *lost_gradients;       // some are not finite
 
     // These lie in the workspace.
     char *scratch;             // `scratch_bytes` for each worker
@@ -40,6 +41,7 @@ struct Job {
     MaskJob mask_job;          // if the problem has a dense mask
     _Atomic int32_t *progress; // for each backward task: it will touch no key below this again
     View dk_sums, dv_sums;     // float32; the gradients themselves, where summing there rounds only once
+    View dk_errors, dv_errors; // what those sums have lost to rounding, if very many tasks add to them
     View sink_terms;           // (BATCH, HEAD, ROW): each row's share of d_sinks
 };
 

@@ -2,6 +2,7 @@
 #include "core/arena.h"
 #include "core/dense_mask.h"
 #include "core/error.h"
+#include "core/fine_lse.h"
 #include "cpu/schedule.h"
 
 enum {
@@ -54,6 +55,14 @@ static View place_sums(const Job *job, Arena *arena, const View *gradient, int32
     return rounds_once ? *gradient : take_tensor(arena, p, p->kv_heads, p->keys, columns);
 }
 
+// Each task's addition may round the same way, and together they must stay within a step of the inputs' type.
+static void take_errors(Job *job, Arena *arena) {
+    const Problem *p = &job->problem;
+    if (exa_chain_length(job, p->queries) <= (p->type == EXA_FLOAT32 ? 1 << 9 : SEGMENT_TERMS)) return;
+    job->dk_errors = take_tensor(arena, p, p->kv_heads, p->keys, p->head_size);
+    job->dv_errors = take_tensor(arena, p, p->kv_heads, p->keys, p->value_size);
+}
+
 exa_status exa_plan_job(const Problem *p, const exa_context *context, void *workspace, Job *job) {
     *job = (Job){.problem = *p};
     int32_t threads = 0;
@@ -80,6 +89,9 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
         job->progress = take(&arena, most_tasks(job), sizeof(int32_t));
         job->dk_sums = place_sums(job, &arena, &p->dk, p->head_size);
         job->dv_sums = place_sums(job, &arena, &p->dv, p->value_size);
+        take_errors(job, &arena);
+        job->problem.coarse_lse = COARSE_IN_FLOAT32, job->problem.record_rows = 1;
+        job->problem.records = take(&arena, count_records(&job->problem), sizeof(RowRecord));
         if (present(&p->d_sinks)) job->sink_terms = take_tensor(&arena, p, p->heads, p->queries, 1);
     }
     job->workspace_bytes = arena.used;

@@ -49,6 +49,7 @@ static void clear_gap(const void *argument, int64_t item, int32_t worker) {
         return;
     }
     clear_rows(&p->out, batch, head, gap.queries, p->value_size);
+    if (present(&p->out_rest)) clear_rows(&p->out_rest, batch, head, gap.queries, p->value_size);
     for (int32_t row = gap.queries.begin; present(&p->lse) && row < gap.queries.end; row++)
         *float_at(&p->lse, batch, head, row) = -INFINITY;
 }

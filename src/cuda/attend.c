@@ -69,7 +69,9 @@ static exa_status launch_preparations(Queue queue, const Problem *given, const P
         TRY(exa_launch_support(queue, CLEAR_UNUSED, exa_striding_blocks(queue.gpu, tokens), p));
     }
     if (!p->backward) return EXA_OK;
-    SupportKernel fill = p->type == EXA_FLOAT32 ? FILL_FLOAT32_SLOTS : FILL_SLOTS;
+    SupportKernel fill = p->type == EXA_FLOAT32  ? FILL_FLOAT32_SLOTS
+                         : present(&p->out_rest) ? FILL_SLOTS_WITH_REST
+                                                 : FILL_SLOTS;
     return exa_launch_support(queue, fill, (int64_t)work->slots.slots_per_head * p->heads + 1, work);
 }
 
@@ -77,7 +79,8 @@ static exa_status launch_decoding(Queue queue, const Variant *variant, const Arg
     const RunOrder *order = &a->work.runs.order;
     int64_t blocks = (int64_t)order->teams * order->members;
     TRY(launch_variant(queue, variant, blocks, a));
-    return exa_launch_support(queue, JOIN_PIECES, order->splits ? 2 * blocks : has_lists(&a->work.problem), &a->work);
+    return exa_launch_support(queue, JOIN_PIECES,
+                              (order->splits ? 2 * blocks : 0) + sequence_auditors(&a->work.problem), &a->work);
 }
 
 static exa_status launch_sweep(Queue queue, const Plan *plan, const Sweep *sweep, const Arguments *a) {
@@ -98,20 +101,23 @@ static exa_status give_report(const Gpu *gpu, Problem *p) {
 
 exa_status exa_attend_on_gpu(Queue queue, const Problem *problem, void *workspace) {
     Plan plan;
-    Arguments decoding, sweeps[2], bias;
+    Arguments decoding, sweeps[2], recount, bias;
     TRY(exa_plan_on_gpu(problem, queue.gpu, workspace, &plan));
     TRY(give_report(queue.gpu, &plan.work.problem));
     TRY(exa_load_support(queue.gpu));
     if (plan.decoding_variant) TRY(prepare_variant(queue.gpu, &plan, plan.decoding_variant, NULL, &decoding));
     for (int i = 0; i < plan.sweep_count; i++)
         TRY(prepare_variant(queue.gpu, &plan, plan.sweeps[i].variant, &plan.sweeps[i].schedule, &sweeps[i]));
+    if (plan.recount_variant) TRY(prepare_variant(queue.gpu, &plan, plan.recount_variant, NULL, &recount));
     if (plan.bias_variant) TRY(prepare_variant(queue.gpu, &plan, plan.bias_variant, NULL, &bias));
 
     const Problem *p = &plan.work.problem;
     TRY(launch_preparations(queue, problem, &plan));
+    if (plan.recount_variant) TRY(launch_variant(queue, plan.recount_variant, plan.recount_blocks, &recount));
     if (plan.decoding_variant) TRY(launch_decoding(queue, plan.decoding_variant, &decoding));
     for (int i = 0; i < plan.sweep_count; i++) TRY(launch_sweep(queue, &plan, &plan.sweeps[i], &sweeps[i]));
     if (plan.bias_variant) TRY(launch_variant(queue, plan.bias_variant, min64(bias_tiles(p), INT32_MAX), &bias));
+    if (p->backward) TRY(exa_launch_support(queue, RESCUE_GRADIENTS, queue.gpu->multiprocessors, &plan.work));
     if (present(&p->d_sinks)) TRY(exa_launch_support(queue, SINK_GRADIENT, p->heads, &plan.work));
     return launch_copies(queue, &plan.after);
 }

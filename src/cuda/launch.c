@@ -17,8 +17,10 @@ static const struct {
     [JOIN_PIECES] = {"exa_join_pieces", JOIN_THREADS},
     [CLEAR_UNUSED] = {"exa_clear_unused", SUPPORT_THREADS},
     [FILL_SLOTS] = {"exa_fill_slots", SUPPORT_THREADS},
+    [FILL_SLOTS_WITH_REST] = {"exa_fill_slots_with_rest", SUPPORT_THREADS},
     [FILL_FLOAT32_SLOTS] = {"exa_fill_float32_slots", SUPPORT_THREADS},
     [JOIN_PARTS] = {"exa_join_parts", SUPPORT_THREADS},
+    [RESCUE_GRADIENTS] = {"exa_rescue_gradients", SUPPORT_THREADS},
     [SINK_GRADIENT] = {"exa_sink_gradient", SCAN_THREADS},
     [APPEND_ROWS] = {"exa_append_rows", SUPPORT_THREADS},
     [QUANTIZE_ROWS] = {"exa_quantize_rows", SUPPORT_THREADS},
@@ -37,8 +39,8 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static int shared_bytes(const Variant *variant) {
     if (variant->portable) return variant->shared_bytes;
     if (variant->pass == DECODE_THIN_PASS) return 0; // its loads in flight need L1
-    // The bias's kernel takes only its four tiles and a barrier, so that several blocks fit.
-    return variant->pass == BIAS_GRADIENT_PASS ? 4 * BIAS_TILE * variant->head_size * 2 + 16 : HOPPER_SHARED_BYTES;
+    // Without a pipeline, a kernel takes only its four tiles and a barrier, so that several blocks fit.
+    return variant->pass >= BIAS_GRADIENT_PASS ? 4 * BIAS_TILE * variant->head_size * 2 + 16 : HOPPER_SHARED_BYTES;
 }
 
 static exa_status fill_module(Module *module, const Gpu *gpu, const Variant *variant) {

@@ -68,5 +68,5 @@ void exa_redirect_to_parts(Work *work) {
     const View *parts = work->schedule.parts;
     if (work->schedule.order.tiles_keys) p->dk = parts[0], p->dv = parts[1];
     else if (p->backward) p->dq = parts[0];
-    else p->out = parts[0];
+    else p->out = parts[0], p->out_rest = (View){0};
 }

@@ -18,6 +18,7 @@ enum {
     INTERLEAVED_STEPS = 1024,
     // Under a block mask a block of queries meets few key tiles. With as many heads it would leave L2 between them.
     SPARSE_HEADS = 4,
+    RECOUNTING_BLOCKS = 3, // on a multiprocessor
 };
 
 static bool has_pairs(const View *bias, int32_t type) {
@@ -39,6 +40,9 @@ static Scoring scoring_of(const Problem *p) {
     if (whole || !(factor > 0x1p-40F && factor < 0x1p40F)) scoring.to_unit = factor;
     else scoring.unit = factor;
     scoring.unit_log2 = scoring.unit * LOG2_E;
+    bool narrows = p->type == EXA_FLOAT16 && fabsf(p->scale) > 0x1p-40F && fabsf(p->scale) < 1;
+    scoring.gain = narrows ? p->scale : 1, scoring.after_gain = narrows ? 1 : p->scale;
+    scoring.recounts = p->backward && whole;
     return scoring;
 }
 
@@ -89,7 +93,7 @@ static void add_sweep(Plan *plan, const Variant *variant, const Gpu *gpu, Arena 
         schedule->section = planes_in_section(order, p->batch * order->heads, order->tiles_keys ? p->queries : p->keys);
     }
     if (p->backward) {
-        schedule->counter = plan->work.slots.counters ? plan->work.slots.counters + plan->sweep_count : NULL;
+        schedule->counter = plan->work.slots.signals ? plan->work.slots.signals->claims + plan->sweep_count : NULL;
     } else if (items > sweep->blocks && (plan->ragged || is_windowed(p) || has_row_lists(p))) {
         schedule->counter = take(arena, 1, sizeof(uint32_t));
         plan->schedules = true;
@@ -98,12 +102,12 @@ static void add_sweep(Plan *plan, const Variant *variant, const Gpu *gpu, Arena 
 }
 
 static void take_slots(Work *work, const Variant *variant, Arena *arena) {
-    const Problem *p = &work->problem;
+    Problem *p = &work->problem;
     Slots *slots = &work->slots;
     slots->rows = variant->tile_queries;
     slots->slots_per_head = (int32_t)slots_per_head(p, slots->rows);
     int64_t count = (int64_t)slots->slots_per_head * p->heads;
-    slots->counters = take(arena, 2, sizeof(uint32_t));
+    slots->signals = take(arena, 1, sizeof(Signals));
     slots->statistics = take(arena, (count + 1) * 2 * slots->rows, sizeof(float));
     if (variant->pass == BACKWARD_FUSED_PASS) {
         slots->turns = take(arena, 2 * count, sizeof(uint32_t));
@@ -111,6 +115,11 @@ static void take_slots(Work *work, const Variant *variant, Arena *arena) {
         if (p->max_keys > variant->tile_keys)
             slots->dq_sums = take(arena, count * slots->rows * columns_of_sums(variant), sizeof(float));
     }
+    // If only the rescue keeps records, it finds room where the sums of dQ were.
+    bool reuses = variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys && !work->scoring.recounts &&
+                  !present(&p->d_sinks);
+    p->record_rows = slots->rows;
+    p->records = reuses ? (RowRecord *)slots->dq_sums : take(arena, (count + 1) * slots->rows, sizeof(RowRecord));
     if (has_row_lists(p)) slots->reaches = take(arena, count, sizeof(Reach));
     if (present(&p->tile_mask.tiles)) {
         slots->contributor_words = (int32_t)ceil_div(p->max_keys, (int64_t)32 * EXA_MASK_TILE);
@@ -128,12 +137,18 @@ static void plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
     const Variant *fused = exa_choose_variant(work, BACKWARD_FUSED_PASS, gpu),
                   *keys = fused ? fused : exa_choose_variant(work, BACKWARD_KEYS_PASS, gpu);
     take_slots(work, keys, arena);
+    // Scores that large are rare unless something is added to them, and are then left to the rescue.
+    Problem *p = &work->problem;
+    p->coarse_lse = work->scoring.recounts ? COARSE_IN_FLOAT32 : p->type == EXA_FLOAT16 ? 0x1p13F : 0x1p16F;
+    if (work->scoring.recounts) plan->recount_variant = exa_choose_variant(work, RECOUNT_PASS, gpu);
+    plan->recount_blocks =
+        (int32_t)min64(count_records(p) / BIAS_TILE, (int64_t)RECOUNTING_BLOCKS * gpu->multiprocessors);
     add_sweep(plan, keys, gpu, arena);
     if (!fused) add_sweep(plan, exa_choose_variant(work, BACKWARD_QUERIES_PASS, gpu), gpu, arena);
-    if (!present(&work->problem.d_bias) || bias_tiles(&work->problem) == 0) return;
+    if (!present(&p->d_bias) || bias_tiles(p) == 0) return;
     plan->bias_variant = exa_choose_variant(work, BIAS_GRADIENT_PASS, gpu);
     // No tile covers the tokens between packed sequences.
-    if (work->problem.packed) exa_add_zeroing(&plan->before, &work->problem.d_bias, bias_shape(&work->problem));
+    if (p->packed) exa_add_zeroing(&plan->before, &p->d_bias, bias_shape(p));
 }
 
 // Such heads otherwise go to a decoding kernel, which does not keep a long prefill's keys in L2.

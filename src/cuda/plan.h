@@ -20,6 +20,8 @@ typedef struct {
     bool schedules; // a kernel must make the schedules ready
     bool ragged;    // lengths differ, and some rows may be unused
     Work work;
+    const Variant *recount_variant;
+    int32_t recount_blocks;
     const Variant *decoding_variant; // if some sequences may have few queries
     Sweep sweeps[2];
     int32_t sweep_count;

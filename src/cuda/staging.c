@@ -6,16 +6,18 @@
 // A map starts COUNTDOWN rows before its tensor. This keeps that within 4 GB, and device memory lies far higher.
 #define LONGEST_ROW_STRIDE ((int64_t)1 << 24)
 
-// Whether every kernel can use the tensor where it lies.
-static bool is_addressable(const View *view, int32_t columns) {
-    if (columns % COLUMN_MULTIPLE || view->stride[COLUMN] != 1 || (uintptr_t)view->data % 16) return false;
+static bool is_aligned(const View *view, int32_t columns, int32_t bytes) {
+    if (columns % COLUMN_MULTIPLE || view->stride[COLUMN] != 1 || (uintptr_t)view->data % bytes) return false;
     for (int axis = BATCH; axis <= ROW; axis++) {
         int64_t stride = view->stride[axis], longest = axis == ROW ? LONGEST_ROW_STRIDE : LONGEST_STRIDE;
-        if (stride < 0 || stride >= longest / type_bytes(view->type) || stride * type_bytes(view->type) % 16)
+        if (stride < 0 || stride >= longest / type_bytes(view->type) || stride * type_bytes(view->type) % bytes)
             return false;
     }
     return true;
 }
+
+// Whether every kernel can use the tensor where it lies.
+static bool is_addressable(const View *view, int32_t columns) { return is_aligned(view, columns, 16); }
 
 Shape exa_query_shape(const Problem *p, int32_t columns) {
     return (Shape){p->packed ? 1 : p->batch, p->heads, p->queries, columns};
@@ -80,7 +82,9 @@ void exa_stage_tensors(Work *work, Arena *arena, Copies *before, Copies *after) 
     Shape out = exa_query_shape(p, p->value_size), v = exa_key_shape(p, p->value_size);
     stage_input(&p->q, p->q.type, q, arena, before);
     stage_keys_and_values(work, arena, before);
+    bool moves_rest = present(&p->out_rest) && !is_aligned(&p->out_rest, out.columns, COLUMN_MULTIPLE);
     if (p->backward) {
+        if (moves_rest) stage_input(&p->out_rest, EXA_INT8, out, arena, before);
         stage_input(&p->out, p->out.type, out, arena, before);
         stage_input(&p->d_out, p->type, out, arena, before);
         stage_output(&p->dq, q, arena, after);
@@ -88,6 +92,7 @@ void exa_stage_tensors(Work *work, Arena *arena, Copies *before, Copies *after) 
         stage_output(&p->dv, v, arena, after);
     } else {
         stage_output(&p->out, out, arena, after);
+        if (moves_rest) stage_output(&p->out_rest, out, arena, after);
     }
     p->head_size = (int32_t)round_up(p->head_size, COLUMN_MULTIPLE);
     p->value_size = (int32_t)round_up(p->value_size, COLUMN_MULTIPLE);

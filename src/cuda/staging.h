@@ -10,7 +10,7 @@ typedef struct {
 } Shape;
 
 typedef struct {
-    Copy copies[6]; // at most five inputs, and the zeroing of the gradient of a packed bias
+    Copy copies[7]; // at most six inputs, and the zeroing of the gradient of a packed bias
     int32_t count;
 } Copies;
 

@@ -107,6 +107,7 @@ variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 Q_STAGES=2 K_S
 variant(forward 256 masked 128 64 LOADER=FP8_LOADER V_STAGES=3)
 
 # One warpgroup and no pipeline, so that several blocks share a multiprocessor.
-variant(bias_gradient 64 general 64 64 GROUPS=0)
-variant(bias_gradient 128 general 64 64 GROUPS=0)
-variant(bias_gradient 256 general 64 64 GROUPS=0)
+foreach(size 64 128 256)
+    variant(bias_gradient ${size} general 64 64 GROUPS=0)
+    variant(recount ${size} general 64 64 GROUPS=0)
+endforeach()

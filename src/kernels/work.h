@@ -3,6 +3,7 @@
 #define EXA_KERNELS_WORK_H
 
 #include "core/faults.h"
+#include "core/fine_lse.h"
 #include "core/runs.h"
 
 enum {
@@ -34,11 +35,21 @@ typedef struct {
     View parts[2];
 } Schedule;
 
+// What a backward call's kernels tell one another. The first clears it.
+typedef struct {
+    uint32_t claims[2]; // of the two sweeps
+    uint32_t shifted;   // some row's record has a shift
+    uint32_t lost;      // some gradient may not be finite
+    unsigned long long rescues_claimed, rescues_done;
+} Signals;
+
 // The backward pass's scratch, by slot: a block of `rows` queries of one head. One more slot, the last, holds no rows.
 typedef struct {
     int32_t rows, slots_per_head;
-    uint32_t *counters;     // the two sweeps' claims, cleared along with the slots
-    float *statistics;      // `rows` LSEs, in base 2 unless the call is float32; then `rows` deltas
+    Signals *signals;
+    // `rows` LSEs, in base 2 unless the call is float32; then `rows` deltas, times the gain. A coarse LSE is NaN here
+    // until its row is counted again. If no kernel does that, the NaN makes sure that the row is rescued.
+    float *statistics;
     float *dq_sums;         // fused schedule only
     uint32_t *turns;        // likewise; for each half of a slot's sums, 1 + the key tile that added last
     Reach *reaches;         // under key ranges or a mask
@@ -67,8 +78,10 @@ typedef struct {
     float before_tanh; // scale / softcap
     float to_unit;     // multiplies the product, or its tanh
     float unit, unit_log2;
-    bool textbook;      // each row follows its own maximum at every step, whatever its neighbours need
-    bool bias_in_pairs; // the bias has q's type, and two neighbouring keys load as one word
+    float gain, after_gain; // dS is rounded times the first, so that it fits float16; their product is the scale
+    bool recounts;          // a kernel counts rows with a coarse LSE again
+    bool textbook;          // each row follows its own maximum at every step, whatever its neighbours need
+    bool bias_in_pairs;     // the bias has q's type, and two neighbouring keys load as one word
 } Scoring;
 
 // The problem's head sizes are rounded up to COLUMN_MULTIPLE, and its tensors are aligned to match. A cache is never
@@ -104,6 +117,14 @@ typedef struct {
 
 SHARED int32_t slot_auditors(const Append *job) {
     return clamp(ceil_div(count_slots(job), AUDITED_SLOTS), 1, AUDITING_BLOCKS);
+}
+
+// The blocks that look for bad lengths and pages beside those that join a decoding kernel's pieces.
+SHARED int32_t sequence_auditors(const Problem *p) {
+    if (!has_lists(p)) return 0;
+    int64_t threads =
+        present(&p->page_table) ? (int64_t)p->batch * max32(p->max_keys / p->page_size / 8, 32) : p->batch;
+    return (int32_t)clamp(ceil_div(threads, JOIN_THREADS), 1, AUDITING_BLOCKS);
 }
 
 SHARED bool is_windowed(const Problem *p) { return p->left != OPEN_WINDOW || p->right != OPEN_WINDOW; }

@@ -1,7 +1,8 @@
 """Runs both passes and holds every result to the error bound.
 
 The largest error may be twice that of plain attention in the same type (three times for gradients), plus a rounding
-step of the result. Gradients other than dv may also carry the effect of a rounding step in sum(d_out * out).
+step of the result. Gradients other than dv may also carry the effect of a rounding step in sum(d_out * out): that of
+float32, unless `backward` is given a 16-bit output.
 """
 
 from dataclasses import dataclass, field
@@ -89,7 +90,7 @@ class Expected(NamedTuple):
     exact: Tensor
     plain_error: Tensor
     delta_effect: Tensor | float  # of an error of sum(|d_out * out|) in each row's sum(d_out * out)
-    input_type: torch.dtype
+    output_type: torch.dtype  # as the backward pass reads it
     allowance: Tensor | float = 0.0  # for the short sums of FP8 tensor cores
 
 
@@ -110,7 +111,8 @@ def largest_error(result, exact):
     return _largest(difference(result, exact).nan_to_num(torch.inf, torch.inf))
 
 
-def expect(call):
+def expect(call, rounded_out=False):
+    rounded_out |= "out" in call.buffers and call.buffers["out"].dtype != torch.float32
     d_out = call.d_out.nan_to_num(0)  # it holds NaN in the rows that no sequence uses
 
     def textbook(dtype, **probe):
@@ -130,7 +132,7 @@ def expect(call):
             value,
             largest_error(plain[name], value),
             effects[name].abs() if name in effects else 0.0,
-            call.q.dtype,
+            call.q.dtype if rounded_out else torch.float32,
         )
         for name, value in exact.items()
     }
@@ -163,7 +165,7 @@ def _complaint(name, result, expected):
         return f"{name} has shape {tuple(result.shape)}, not {tuple(exact.shape)}"
     step = rounding_step(result.dtype) * _largest(exact.nan_to_num(0, 0, 0))
     times = 2 if name in ("out", "lse") else 3
-    bound = times * expected.plain_error + step + rounding_step(expected.input_type) * expected.delta_effect
+    bound = times * expected.plain_error + step + rounding_step(expected.output_type) * expected.delta_effect
     bound = bound + expected.allowance
     error = difference(result, exact)
     wrong = ~(error <= bound) | ~error.isfinite()

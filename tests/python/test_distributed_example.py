@@ -21,6 +21,7 @@ def test_two_ranks_get_the_gradients_of_one_device():
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("1,048,576 tokens") == 2
     loss, whole_loss, gap = (float(line.split()[-1]) for line in done.stdout.splitlines()[-3:])
     tolerance = 2e-2 if torch.cuda.is_available() else 1e-5  # bfloat16 or float32
     assert loss == pytest.approx(whole_loss, rel=tolerance)

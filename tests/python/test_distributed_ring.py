@@ -163,7 +163,7 @@ def peaks_with_one_shard_size(method, device):
 
 
 @pytest.mark.parametrize("ranks", groups(6), indirect=True)
-@pytest.mark.parametrize(("method", "shards"), [("ring", 25), ("ulysses", 13)])
+@pytest.mark.parametrize(("method", "shards"), [("ring", 26), ("ulysses", 14)])
 def test_memory_follows_the_shard_and_not_the_sequence(ranks, method, shards):
     four, six = map(max, zip(*ranks.run(peaks_with_one_shard_size, method, ranks.device), strict=True))
     assert six < 1.05 * four

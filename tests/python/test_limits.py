@@ -47,7 +47,8 @@ def test_strides_that_reach_past_2_to_the_31_elements(backend, axis):
     far = dict(zip(names, (t.movedim(0, axis) for t in lines.view(steps, len(names), *shape).unbind(1)), strict=True))
     near = normal(backend, torch.bfloat16, *[far["q"].shape] * 4)
     inputs = [far.pop(name).copy_(tensor) for name, tensor in zip(names, near, strict=False)]
-    assert_same_bits(run(call_of(*near, causal=True)), run(Call(*inputs, options={"causal": True}, buffers=far)))
+    dense = {name: torch.empty_like(near[0]) for name in far}
+    assert_same_bits(*(run(Call(*x, options={"causal": True}, buffers=b)) for x, b in ((near, dense), (inputs, far))))
 
 
 def test_packed_sequences_that_start_past_2_to_the_31_elements_of_d_out(backend):

@@ -50,7 +50,7 @@ def both_passes(q, k, v, d_out, **options):
     ]
 )
 def test_read_only_arrays(backend, dtype, case):
-    call = build(case, dtype, "cpu")
+    call = build(case.but(buffers="same"), dtype, "cpu")
     options = {name: as_numpy(value) for name, value in call.options.items()}
     assert_same_bits(run(call), both_passes(*as_numpy((call.q, call.k, call.v, call.d_out)), **options))
 

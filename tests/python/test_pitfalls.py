@@ -198,8 +198,6 @@ class TestNaN:
             inputs["bias"] = filled(backend, dtype, 0, 1, 300, 300)
         inputs[name][0, 200, ..., 5] = torch.nan
         reached = exattn.attention(**inputs, causal=True, **options)[0, :, 0, 5].isnan().nonzero().flatten().tolist()
-        if name == "v":  # as in the plain formula, zero times NaN may reach other rows too
-            reached = [row for row in reached if row >= 200]
         assert reached == (list(range(200, 300)) if name in "kv" else [200])
 
     def test_queries_that_are_all_nan(self, backend, dtype):
@@ -221,7 +219,6 @@ class TestNaN:
         k[:, 150] = poison
         assert_near("out", exattn.attention(q, k, v, **{by: option}), clean, 4 * rounding_step(dtype))
 
-    @pytest.mark.only_on("cpu")
     @pytest.mark.parametrize("poison", [math.nan, INF])
     def test_a_masked_key_reaches_no_gradient(self, backend, dtype, poison):
         q, k, v = normal(backend, dtype, (1, 20, 2, 64), *[(1, 200, 2, 64)] * 2)

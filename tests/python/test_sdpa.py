@@ -109,7 +109,7 @@ def test_five_axes_do_not_expand_a_bias_in_either_pass(backend, monkeypatch, sha
         out = exattn.scaled_dot_product_attention(*leaves[:3], bias)
         torch.autograd.grad(out, leaves, out)
     assert calls == ["forward", "backward"] and out.is_contiguous()
-    assert allocations.largest <= max(x.nbytes for x in leaves)
+    assert allocations.largest <= 2 * 16 * 2 * 128 * 128 * bias.itemsize / 4
     torch.testing.assert_close(out, theirs(*leaves[:3], bias), atol=1e-5 if out.itemsize == 4 else 4e-2, rtol=0)
 
 

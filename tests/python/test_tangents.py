@@ -62,7 +62,8 @@ def test_a_tangent_is_refused(backend, differentiate, way):
     (x,) = normal(backend, torch.float32, (1, 8, 2, 8))
     for function in uses(backend).values():
         torch.compiler.reset()
-        with pytest.raises((NotImplementedError, torch._dynamo.exc.TorchDynamoException), match="forward.mode"):
+        refusal = pytest.raises((NotImplementedError, torch._dynamo.exc.TorchDynamoException), match=r"forward.mode")
+        with torch.enable_grad(), refusal:  # an exported program that raises leaves gradients off
             WAYS[way](differentiate, function, x)
 
 

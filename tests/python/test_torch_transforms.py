@@ -245,6 +245,24 @@ def test_gradients_of_each_sample(backend, kind):
         torch.testing.assert_close([t[index] for t in found], torch.autograd.grad(loss(*sample), sample))
 
 
+def test_every_transform_keeps_the_rest_of_a_16_bit_output(backend):
+    q, k, v = normal(backend, torch.bfloat16, *[(3, 1, 40, 2, 20)] * 3)
+
+    def loss(q, k, v):
+        out, lse = exattn.attention(q, k, v + 48, causal=True, return_lse=True)
+        return out.float().square().sum() + lse.sum(), lse
+
+    def each(function):
+        leaves = q.clone().requires_grad_()
+        return torch.autograd.grad(sum(function(*x)[0] for x in zip(leaves, k, v, strict=True)), leaves)[0]
+
+    expected, gradient = each(loss), torch.func.grad(loss, has_aux=True)
+    assert_equal(torch.vmap(gradient)(q, k, v)[0], expected)
+    assert_equal(each(torch.compile(loss, backend="aot_eager", fullgraph=True)), expected)
+    # An outer level differentiates an LSE that an inner one has made.
+    assert_equal(each(lambda *x: [gradient(*x)[1].sum()]), each(lambda *x: [loss(*x)[1].sum()]))
+
+
 def test_a_compiled_transform(backend):
     per_sample = torch.vmap(torch.func.grad(lambda *inputs: exattn.attention(*inputs, causal=True).sum()))
     inputs = [t.detach() for t in qkv(backend, 37, 3)]
@@ -366,7 +384,7 @@ def test_numpy_scalars_compile(name, fullgraph):
     compiled = torch.compile(exattn.attention, backend="aot_eager", fullgraph=fullgraph)
     for number in np.arange(1, 3):
         value = {"offset": number, "window": (number, 0)}.get(name, 1 / np.sqrt(number))
-        options = {"causal": True, name: value}
+        options = {"causal": True, name: value} | ({"v_scale": 1} if name == "k_scale" else {})
         assert_equal(compiled(q, k, k, **options), exattn.attention(q, k, k, **options))
 
 

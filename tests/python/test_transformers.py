@@ -83,7 +83,13 @@ def assert_like_eager(three, inputs, rows=None):
 def problems(backend, monkeypatch):
     """What each pass handed to C. None may hold a mask with a row for each query."""
     seen, attend = [], _native.attend
-    monkeypatch.setattr(_native, "attend", lambda handle, *rest: (seen.append(rest[0]), attend(handle, *rest)))
+
+    def note(handle, problem, *rest):
+        # A CUDA graph's pool allows no tensor to outlive the step.
+        seen.append({name: x.to("meta") if torch.is_tensor(x) else x for name, x in problem.items()})
+        attend(handle, problem, *rest)
+
+    monkeypatch.setattr(_native, "attend", note)
     yield seen
     assert all(problem["mask"].shape[-2] == 1 for problem in seen if "mask" in problem)
 

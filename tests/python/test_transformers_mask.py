@@ -27,7 +27,7 @@ FUNCTIONS = {
     "a model's own": (lambda batch, head, query, key: (query + key) % 2 == 0, None),
 }
 PADDINGS = [None, "111111111", "001111111", "111111000", "110011011", "000000000", "11111"]
-CONFIGS = {"sdpa": transformers.LlamaConfig(), "eager": transformers.GptOssConfig()}
+CONFIGS = {"sdpa": transformers.LlamaModel.config_class(), "eager": transformers.GptOssModel.config_class()}
 MAKE, ATTEND = transformers.AttentionMaskInterface(), transformers.AttentionInterface()["exattn"]
 
 

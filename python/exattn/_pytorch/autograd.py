@@ -15,6 +15,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from exattn import _operators
 from exattn._framework import Problem
+from exattn._pytorch import rest
 from exattn._pytorch.schemas import BACKWARD, OPTIONS, as_arguments, as_problem, ops
 from exattn._pytorch.seeds import keep_seed
 
@@ -59,13 +60,17 @@ def _incoming(d_out: Tensor | None, d_lse: Tensor | None, out: Tensor) -> tuple[
     )
 
 
+def trained_inputs(ctx: Any) -> list[str]:
+    return [name for name, needed in zip(_operators.GRADIENT_OF, ctx.needs_input_grad, strict=False) if needed]
+
+
 def restore(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Problem, list[str]]:
     """The problem of the backward pass, and the inputs that need a gradient."""
     problem = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.scalars)
     problem["d_out"], d_lse = _incoming(d_out, d_lse, problem["out"])
     if d_lse is not None:
         problem["d_lse"] = d_lse
-    return problem, [name for name, needed in zip(_operators.GRADIENT_OF, ctx.needs_input_grad, strict=False) if needed]
+    return problem, trained_inputs(ctx)
 
 
 def dispatch_backward(problem: Problem, wanted: Sequence[str]) -> tuple[Tensor | None, ...]:
@@ -97,15 +102,22 @@ class _Attention(_SingleLevelFunction):
         refuse_trained_slopes(problem)
         if "device_seed" in problem:
             keep_seed(problem["device_seed"])
+        ctx.serves_inner_level = "rest_type" in problem
+        if _operators.needs_rest(problem, trained_inputs(ctx)):
+            problem.setdefault("rest_type", rest.word_type())
         with torch.enable_grad():
-            out, lse = _below(ops.attention.default, *arguments)
+            out, lse = _below(ops.attention.default, *as_arguments(problem))
+            if problem.pop("rest_type", None) is not None:
+                problem["out_rest"], lse = lse, rest.lse_in(lse).contiguous()
         problem.pop("float32_results", None)
         save(ctx, problem | {"out": out, "lse": lse})
-        return out, lse
+        return out, problem["out_rest"] if ctx.serves_inner_level else lse
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = dispatch_backward(*restore(ctx, *incoming))
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.serves_inner_level and d_lse is not None:
+            d_lse = d_lse[..., 0]
+        gradients = dispatch_backward(*restore(ctx, d_out, d_lse))
         return (*gradients, *[None] * len(OPTIONS))[: len(ctx.needs_input_grad)]
 
 

@@ -41,21 +41,25 @@ OPTIONS: dict[str, tuple[str, Any]] = {
     "v_scale": ("Tensor?", None),
     "batch_invariant": ("bool", False),
     "float32_results": ("bool", False),  # not a field: out, or the gradients, are made in float32
+    "rest_type": ("ScalarType?", None),  # not a field: see rest.py
+    "out_rest": ("Tensor?", None),
 }
 _INPUTS = {"q": "Tensor", "k": "Tensor", "v": "Tensor"}
 _SAVED = {"d_out": "Tensor", "d_lse": "Tensor?", "out": "Tensor", "lse": "Tensor"}
-FORWARD = (*_INPUTS, *OPTIONS)
-BACKWARD = (*_SAVED, *_INPUTS, "needs_d_bias", "needs_d_sinks", *OPTIONS)
+_NEEDS = {"needs_d_bias": "bool", "needs_d_sinks": "bool"}
+FORWARD = (*_INPUTS, *(name for name in OPTIONS if name != "out_rest"))
+BACKWARD = (*_SAVED, *_INPUTS, *_NEEDS, *(name for name in OPTIONS if name != "rest_type"))
 APPENDED = ("k", "v", "k_cache", "v_cache", "slots", "cos", "sin", "positions", "k_scale", "v_scale")
 CACHED = ("k_cache", "v_cache", "k_scale", "v_scale")  # those that may be written
 _DEFAULTS = {name: default for name, (_, default) in OPTIONS.items()}
 _NUMBERS = tuple(name for name, (kind, _) in OPTIONS.items() if kind.startswith(("float", "SymInt")))
 
 
-def _schema(required: dict[str, str]) -> str:
+def _schema(names: Sequence[str]) -> str:
     renamed = {"window[0]": "window_left", "window[1]": "window_right"}
-    options = (f"{kind} {renamed.get(n, n.replace('.', '_'))}={default}" for n, (kind, default) in OPTIONS.items())
-    return ", ".join([*(f"{kind} {name}" for name, kind in required.items()), *options])
+    required = {name: f"{kind} {name}" for name, kind in (_SAVED | _INPUTS | _NEEDS).items()}
+    options = {n: f"{kind} {renamed.get(n, n.replace('.', '_'))}={default}" for n, (kind, default) in OPTIONS.items()}
+    return ", ".join((required | options)[name] for name in names)
 
 
 _APPENDING = "int layout, bool interleaved, bool compute_scales"
@@ -64,9 +68,8 @@ _VIEWS = f"str[] views, SymInt[] places, {', '.join(f'Tensor? {name}' for name i
 
 library = torch.library.Library("exattn", "DEF")
 for _definition in (
-    f"attention({_schema(_INPUTS)}) -> (Tensor, Tensor)",
-    f"attention_backward({_schema(_SAVED | _INPUTS | {'needs_d_bias': 'bool', 'needs_d_sinks': 'bool'})})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"attention({_schema(FORWARD)}) -> (Tensor, Tensor)",
+    f"attention_backward({_schema(BACKWARD)}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "merge(Tensor[] outs, Tensor[] lses, int layout=0) -> (Tensor, Tensor)",
     "merge_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor[] outs, Tensor[] lses, int layout=0)"
     " -> Tensor[]",

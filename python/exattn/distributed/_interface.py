@@ -112,7 +112,9 @@ def attention(
 
     arguments, (queries, keys) = agree(peers, check)
     _arguments.check_documents_fit(arguments.options, queries.length, keys.length)
-    plan = _METHODS[method](peers, queries, keys, arguments.options, bool(return_lse))
+    trained = [x for x in (q, k, sinks) if x is not None and x.requires_grad and torch.is_grad_enabled()]
+    keeps_rest = bool(trained) and arguments.q.dtype != torch.float32
+    plan = _METHODS[method](peers, queries, keys, arguments.options, bool(return_lse), keeps_rest)
     out, lse = Attention.apply(plan, arguments.q, arguments.k, arguments.v, sinks)
     if cu_seqlens is not None:
         out, lse = out.squeeze(0), lse.squeeze(0) if return_lse else None

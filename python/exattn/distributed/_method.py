@@ -26,6 +26,7 @@ class Method(ABC):
     keys: Sharding
     options: Options
     return_lse: bool
+    keeps_rest: bool  # the backward pass gets more bits of the output than its type holds
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None, Saved]:

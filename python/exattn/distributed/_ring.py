@@ -120,8 +120,9 @@ class Ring(Method):
             transfer = self.peers.start(_lending(following, k, v))
             self._attend(step, q, borrowed[0], borrowed[1], out, lse)
             borrowed = transfer.wait()
-        out = out.to(q.dtype)
-        return out, lse if self.return_lse else None, (q, k, v, sinks, out, lse)
+        rounded = out.to(q.dtype)
+        rest = out.sub_(rounded).to(q.dtype) if self.keeps_rest else None
+        return rounded, lse if self.return_lse else None, (q, k, v, sinks, rounded, rest, lse)
 
     def _differentiate(self, step: _Step, k: Tensor, v: Tensor, rows: _Rows, dq: Tensor) -> list[Tensor]:
         """Adds to dq, and returns this rank's shares of the borrowed keys' dk and dv."""
@@ -145,7 +146,9 @@ class Ring(Method):
         return d_sinks
 
     def backward(self, saved: Saved, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
-        q, k, v, sinks, out, lse = saved
+        q, k, v, sinks, out, rest, lse = saved
+        if rest is not None:  # what it adds to sum(d_out * out) acts as a gradient of the LSE
+            d_lse = (0 if d_lse is None else d_lse) - rest.float().mul_(d_out).sum(-1).mT
         rows = _Rows(q, out, d_out, lse, d_lse)
         d_sinks = None if sinks is None else self._sink_gradient(sinks, k, v, rows)
         dq, dk, dv = map(zero_float32, (q, k, v))

@@ -66,11 +66,11 @@ class Ulysses(Method):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None, Saved]:
         q, k, v = self._to_heads(q, self.queries), self._to_heads(k, self.keys), self._to_heads(v, self.keys)
-        out = q.new_empty((*q.shape[:-1], v.shape[-1]))
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=torch.float32 if self.keeps_rest else q.dtype)
         _, lse = exattn.attention(**self._keywords(sinks, q=q, k=k, v=v, out=out), return_lse=True)
         lse = lse.view(len(q), q.shape[2], q.shape[1])
         shard_lse = self._to_shard(lse.mT, self.queries).mT.contiguous() if self.return_lse else None
-        return self._to_shard(out, self.queries), shard_lse, (q, k, v, sinks, out, lse)
+        return self._to_shard(out.to(q.dtype), self.queries), shard_lse, (q, k, v, sinks, out, lse)
 
     def backward(self, saved: Saved, d_out: Tensor, d_lse: Tensor | None) -> Gradients:
         q, k, v, sinks, out, lse = saved

@@ -3,14 +3,18 @@
 #ifndef EXA_CPU_KERNEL_BACKWARD_H
 #define EXA_CPU_KERNEL_BACKWARD_H
 
-#include "cpu/kernel/walk.h"
+#include "cpu/kernel/recount.h"
+#include "cpu/kernel/rest.h"
 
 // No score exceeds its own LSE. But one computed elsewhere may lie far below a huge score by rounding alone.
 #define MAX_LOG_WEIGHT 8.0F
 
 typedef struct {
     _Alignas(CACHE_LINE) float lse[PANEL_ROWS]; // +inf for a row with no key, which makes its weights 0
+    float shifts[PANEL_ROWS];                   // of a FineLse
     float deltas[PANEL_ROWS];                   // d_out . out - d_lse
+    Fold fold;                                  // of dq
+    bool careful;                               // some row has a shift, or an LSE of NaN
     Panel *panel;
     float *d_out, *dq;          // transposed
     float *q_rows, *d_out_rows; // arranged for the sums over rows
@@ -39,20 +43,21 @@ static BackwardScratch take_backward_scratch(const Job *job, Arena *arena) {
         state->q_rows = take_rows(arena, PANEL_ROWS, p->head_size);
         state->d_out_rows = take_rows(arena, PANEL_ROWS, p->value_size);
         state->dq = take_transposed(arena, p->head_size);
+        state->fold.sums = p->max_keys > SEGMENT_TERMS ? take_transposed(arena, p->head_size) : NULL;
     }
     return scratch;
 }
 
-// A backward panel has one head.
-static float *panel_float(const Panel *panel, const View *view, int32_t row) {
-    return float_at(view, panel->batch, panel->head, panel->first_token + row);
-}
-
-// Leaves the rows both in `rows` and in `transposed`.
-static void load_panel(const Panel *panel, Source source, float *rows, float *transposed) {
-    int32_t words = source.as_operands ? words_of(source.columns) : source.columns;
-    load_panel_rows(panel, source, rows, pitch_of(source.columns));
-    transpose(rows, pitch_of(source.columns), panel->rows, words, transposed, PANEL_ROWS);
+static void load_outputs(const Problem *p, BackwardPanel *state, const BackwardScratch *scratch) {
+    const Panel *panel = state->panel;
+    int64_t pitch = pitch_of(p->value_size);
+    float *out = scratch->walk.staging;
+    load_panel_rows(panel, (Source){&p->d_out, NULL, p->value_size, true}, state->d_out_rows, pitch);
+    transpose(state->d_out_rows, pitch, panel->rows, words_of(p->value_size), state->d_out, PANEL_ROWS);
+    load_panel_rows(panel, (Source){&p->out, NULL, p->value_size, false}, out, pitch);
+    if (present(&p->out_rest))
+        move_rest(false, p->out.type, panel_matrix(panel, &p->out_rest, 0, 0), panel->rows, p->value_size, out, pitch);
+    transpose(out, pitch, panel->rows, p->value_size, scratch->out, PANEL_ROWS);
 }
 
 static void store_panel(const Panel *panel, const View *view, int32_t columns, const float *transposed,
@@ -81,19 +86,33 @@ static void find_deltas(const Problem *p, BackwardPanel *state, const float *out
 // Loads what differentiate_tile reads.
 static void load_backward_panel(const Problem *p, BackwardPanel *state, const BackwardScratch *scratch) {
     Panel *panel = state->panel;
-    panel->started = true;
+    panel->started = true, state->careful = state->fold.used = false;
     load_queries(p, panel, state->q_rows);
-    load_panel(panel, (Source){&p->d_out, NULL, p->value_size, true}, state->d_out_rows, state->d_out);
-    load_panel(panel, (Source){&p->out, NULL, p->value_size, false}, scratch->walk.staging, scratch->out);
+    load_outputs(p, state, scratch);
     find_deltas(p, state, scratch->out);
     for (int32_t row = 0; row < PANEL_ROWS; row++) {
         float lse = row < panel->rows ? *panel_float(panel, &p->lse, row) : -INFINITY;
-        state->lse[row] = lse == -INFINITY ? INFINITY : lse;
+        FineLse fine = is_coarse(p, lse) ? panel_records(&scratch->walk, panel)[row].lse : as_fine_lse(lse);
+        state->shifts[row] = fine.shift, state->lse[row] = fine.log_sum;
+        state->careful |= fine.shift != 0 || isnan(fine.log_sum);
         if (lse == -INFINITY) {
             state->deltas[row] = 0;
             clear_floats(state->d_out_rows + row * pitch_of(p->value_size), p->value_size);
         } else if (present(&p->d_lse)) {
             state->deltas[row] -= *panel_float(panel, &p->d_lse, row);
+        }
+    }
+}
+
+INLINE void weigh_gradients(const BackwardPanel *state, Tile *tile, bool careful) {
+    for (int32_t row = 0; row < state->panel->rows; row += LANES) {
+        Floats lse = load(state->lse + row), shift = load(state->shifts + row), delta = load(state->deltas + row);
+        FOR_KEYS_WITH_BACKLOG(state->panel, tile, row) {
+            Floats score = load(tile->scores + at);
+            Floats weight = exponential(smaller(splat(MAX_LOG_WEIGHT), (careful ? score - shift : score) - lse));
+            if (careful) weight = choose(score != -INFINITY, weight, splat(0));
+            store(tile->scores + at, weight);
+            store(tile->gradients + at, choose(weight != 0, weight * (load(tile->gradients + at) - delta), splat(0)));
         }
     }
 }
@@ -104,17 +123,11 @@ static void differentiate_tile(const Problem *p, const BackwardPanel *state, con
     score_tile(p, panel, block, tile, NULL);
     dot_keys(panel, values_for(p, block, tile->keys), state->d_out, 1, tile->gradients, NULL);
     if (p->dropout_threshold) {
-        draw_dropout(p, panel, tile);
+        draw_dropout(p, panel, tile, p->dropout_gain);
         multiply_elements(panel, tile, tile->gradients, tile->dropout_factors);
     }
-    for (int32_t row = 0; row < panel->rows; row += LANES) {
-        Floats lse = load(state->lse + row), delta = load(state->deltas + row);
-        FOR_KEYS_WITH_BACKLOG(panel, tile, row) {
-            Floats weight = exponential(smaller(splat(MAX_LOG_WEIGHT), load(tile->scores + at) - lse));
-            store(tile->scores + at, weight);
-            store(tile->gradients + at, choose(weight != 0, weight * (load(tile->gradients + at) - delta), splat(0)));
-        }
-    }
+    if (state->careful) weigh_gradients(state, tile, true);
+    else weigh_gradients(state, tile, false);
 }
 
 static void accumulate_tile(const Problem *p, const BackwardPanel *state, const BackwardScratch *scratch) {
@@ -162,24 +175,43 @@ static void start_backward_block(const Job *job, BackwardScratch *scratch) {
     expect_next_block(&scratch->walk);
 }
 
-static void deliver_share(const Walk *walk, const View *sums, int32_t columns, float *share, float scale) {
+// Kahan's sum, which takes what the last addition lost into the next.
+static void add_rows_exactly(Matrix sums, Matrix errors, KeyRows share) {
+    for (int32_t row = 0; row < share.count; row++)
+        for (int32_t c = 0; c < share.columns; c++) {
+            float *sum = (float *)entry(sums, row, c), *error = (float *)entry(errors, row, 0) + c;
+            float term = share.data[row * share.pitch + c] + *error, total = *sum + term;
+            *error = isfinite(total) ? term - (total - *sum) : 0, *sum = total;
+        }
+}
+
+static void deliver_share(const Walk *walk, const View *sums, const View *errors, int32_t columns, float *share,
+                          float scale) {
     Range keys = walk->block.keys;
     KeyRows rows = rows_for(keys, share, columns);
     if (scale != 1) scale_rows(rows.data, rows.count, columns, rows.pitch, scale);
-    Matrix to = matrix_at(sums, walk->task.batch, walk->task.kv_head, walk->task.sequence.k_start + keys.begin, 0);
-    (walk->task.rank == 0 ? store_rows : add_rows)(to, rows.count, columns, rows.data, rows.pitch);
+    const Task *task = &walk->task;
+    Matrix to = matrix_at(sums, task->batch, task->kv_head, task->sequence.k_start + keys.begin, 0);
+    Matrix lost = matrix_at(errors, task->batch, task->kv_head, task->sequence.k_start + keys.begin, 0);
+    if (task->rank == 0 && present(errors)) clear_floats((float *)lost.data, (int64_t)rows.count * columns);
+    if (task->rank > 0 && present(errors)) add_rows_exactly(to, lost, rows);
+    else (task->rank == 0 ? store_rows : add_rows)(to, rows.count, columns, rows.data, rows.pitch);
 }
 
 static void finish_backward_panel(const Job *job, BackwardPanel *state, const BackwardScratch *scratch) {
     const Problem *p = &job->problem;
     const Panel *panel = state->panel;
     start_backward_panel(p, state, scratch);
+    unfold(&state->fold, panel, NULL, state->dq, p->head_size);
     scale_rows(state->dq, p->head_size, panel->rows, PANEL_ROWS, p->scale);
     store_panel(panel, &p->dq, p->head_size, state->dq, scratch->walk.staging);
+    for (int32_t row = 0; row < panel->rows; row++) // whatever spoils dK or dV spoils some dQ too
+        if (!all_finite_floats(scratch->walk.staging + row * pitch_of(p->head_size), p->head_size))
+            *job->lost_gradients = true;
     if (!present(&p->d_sinks)) return;
     float sink = load_scalar(&p->sinks, 0, panel->head);
     for (int32_t row = 0; row < panel->rows; row++) {
-        float log_weight = sink - state->lse[row];
+        float log_weight = sink - state->shifts[row] - state->lse[row];
         float weight = expf(log_weight > MAX_LOG_WEIGHT ? MAX_LOG_WEIGHT : log_weight);
         *panel_float(panel, &job->sink_terms, row) = -weight * state->deltas[row];
     }
@@ -203,6 +235,7 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
     start_walk(job, index, walk);
     Turn turn = turn_of(job, &walk->task);
     open_products(walk->backlog);
+    for (int32_t i = 0; i < walk->task.panels; i++) recount_panel(job, walk, &walk->panels[i]);
 
     // The first task of a chain writes every key's gradients, even if only with zeros. The others add.
     bool first = walk->task.rank == 0;
@@ -211,6 +244,9 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
         if (is_interrupted(job)) break;
         pass_keys_below(&turn, first_key);
         open_block(&walk->block, first_key, keys);
+        for (BackwardPanel *state = scratch.states;
+             starts_segment(first_key) && state < scratch.states + walk->task.panels; state++)
+            if (state->panel->started) fold_segment(&state->fold, state->panel, NULL, state->dq, p->head_size);
         for (int32_t i = 0; i < walk->task.panels; i++) {
             if (!find_tile(p, &walk->panels[i], &walk->block, walk->tile)) continue;
             if (!walk->block.loaded) start_backward_block(job, &scratch);
@@ -223,8 +259,8 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
         if (!walk->block.loaded && !first) continue;
         if (!walk->block.loaded) clear_shares(p, &scratch);
         exa_await_turn(&turn, first_key);
-        deliver_share(walk, &job->dk_sums, p->head_size, scratch.dk, rest_of_scale(p->scale));
-        deliver_share(walk, &job->dv_sums, p->value_size, scratch.dv, 1);
+        deliver_share(walk, &job->dk_sums, &job->dk_errors, p->head_size, scratch.dk, rest_of_scale(p->scale));
+        deliver_share(walk, &job->dv_sums, &job->dv_errors, p->value_size, scratch.dv, 1);
     }
     pass_keys_below(&turn, ALL_KEYS);
     close_products(walk->backlog);

@@ -12,6 +12,7 @@ enum { BLOCK_ROWS = BLOCK_KEYS + DEPTH_STEP - 1, WEIGHT_WORDS = PAIRED * BLOCK_K
 typedef struct {
     Range keys;
     bool loaded, arranged;                 // the second: `summands` has all of them
+    bool screened, spoiled;                // the second: values that are not finite are zeros in `summands`
     bool values_in_keys;                   // so `v` is not loaded
     bool any_missing, missing[BLOCK_KEYS]; // keys in a page outside the pool
     float *k, *v;
@@ -26,7 +27,7 @@ static Range within_block(Range keys) { return (Range){keys.begin % BLOCK_KEYS, 
 
 static void open_block(KeyBlock *block, int32_t first_key, Range wanted) {
     block->keys = intersect((Range){first_key, first_key + BLOCK_KEYS}, wanted);
-    block->loaded = block->arranged = block->any_missing = false;
+    block->loaded = block->arranged = block->screened = block->spoiled = block->any_missing = false;
 }
 
 static float *take_block_rows(Arena *arena, int32_t columns) { return take_rows(arena, BLOCK_ROWS, columns); }

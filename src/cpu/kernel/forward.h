@@ -3,11 +3,12 @@
 #define EXA_CPU_KERNEL_FORWARD_H
 
 #include "cpu/kernel/results.h"
+#include "cpu/kernel/softmax.h"
 #include "cpu/kernel/stream.h"
 
 typedef struct {
-    _Alignas(CACHE_LINE) float peaks[PANEL_ROWS]; // never below -FLT_MAX, so that -inf minus a peak is not NaN
-    float totals[PANEL_ROWS];                     // of exp(score - peak)
+    Softmax rows;
+    Fold fold;
     Panel *panel;
     float *out; // laid out like the panel's queries, and not yet divided by the totals
 } ForwardPanel;
@@ -18,60 +19,33 @@ static ForwardPanel *take_forward_panels(const Job *job, const Walk *walk, Arena
         float *out = take_transposed(arena, job->problem.value_size);
         if (states) states[i].panel = &walk->panels[i], states[i].out = out;
     }
+    for (int32_t i = 0; i < job->task_panels; i++) { // apart, as most calls never touch them
+        float *sums = take_transposed(arena, job->problem.value_size);
+        if (states) states[i].fold.sums = sums;
+    }
     return states;
 }
 
-// A sink is a first score that has no value, so it belongs to the first split.
+// The sinks belong to the first split.
 static void start_forward_panel(const Walk *walk, ForwardPanel *state) {
     const Problem *p = walk->problem;
     Panel *panel = state->panel;
     if (panel->started) return;
-    panel->started = true;
+    panel->started = true, state->fold.used = false;
     load_queries(p, panel, walk->staging);
     clear_floats(state->out, (int64_t)narrow_pitch(p->value_size) * (panel->narrow ? panel->rows : PANEL_ROWS));
-    float sinks[PANEL_ROWS];
-    for (int32_t row = 0; row < PANEL_ROWS; row++) sinks[row] = -INFINITY;
-    for (int32_t head = 0; present(&p->sinks) && walk->task.split == 0 && head < panel->heads; head++) {
-        float sink = load_scalar(&p->sinks, 0, panel->head + head);
-        for (int32_t token = 0; token < panel->tokens; token++) sinks[head * panel->tokens + token] = sink;
-    }
-    for (int32_t row = 0; row < PANEL_ROWS; row += LANES) {
-        Floats sink = load(sinks + row), peak = larger(sink, splat(-FLT_MAX));
-        store(state->peaks + row, peak);
-        store(state->totals + row, exponential(sink - peak));
-    }
+    start_softmax(&state->rows, panel, walk->task.split == 0 ? &p->sinks : &(View){0});
 }
 
-// Turns the scores into weights under the new peaks, and sets the factors that bring earlier sums under them too.
-static void weigh_scores(ForwardPanel *state, Tile *tile, const float *peaks, float *factors) {
-    for (int32_t row = 0; row < state->panel->rows; row += LANES) {
-        Floats peak = load(peaks + row), total = splat(0);
-        FOR_KEYS_WITH_BACKLOG(state->panel, tile, row) {
-            Floats weight = exponential(load(tile->scores + at) - peak);
-            store(tile->scores + at, weight);
-            total += weight;
-        }
-        Floats factor = exponential(load(state->peaks + row) - peak);
-        store(factors + row, factor);
-        store(state->totals + row, multiply_add(load(state->totals + row), factor, total));
-        store(state->peaks + row, peak);
-    }
-}
-
-// Pairs reach past the tile's keys with weights of 0, which must not meet a NaN. A block that has one is therefore
-// arranged anew for each tile.
 static void add_values(Walk *walk, ForwardPanel *state, float *factors) {
     const Problem *p = walk->problem;
     KeyBlock *block = &walk->block;
-    const Tile *tile = walk->tile;
     settle(walk->backlog);
-    if (!block->arranged) {
-        KeyRows values = values_for(p, block, block->keys);
-        block->arranged = !PAIRED || all_finite(values.data, values.count, values.columns, values.pitch);
-        if (block->arranged) choose_summands(block, block->keys, values);
-        else choose_summands(block, tile->keys, values_for(p, block, tile->keys));
-    }
-    sum_over_keys(state->panel, block, tile->keys, tile->scores, p->value_size, state->out, factors);
+    screen_values(walk, state->panel);
+    if (!block->arranged) choose_summands(block, block->keys, values_for(p, block, block->keys));
+    block->arranged = true;
+    sum_over_keys(state->panel, block, walk->tile->keys, walk->tile->scores, p->value_size, state->out, factors);
+    if (block->spoiled) add_spoiled_values(walk, state->panel, state->out);
 }
 
 static void attend_tile(Walk *walk, ForwardPanel *state) {
@@ -79,16 +53,16 @@ static void attend_tile(Walk *walk, ForwardPanel *state) {
     const Panel *panel = state->panel;
     Tile *tile = walk->tile;
     _Alignas(CACHE_LINE) float peaks[PANEL_ROWS], factors[PANEL_ROWS];
-    memcpy(peaks, state->peaks, sizeof peaks);
+    memcpy(peaks, state->rows.peaks, sizeof peaks);
     if (panel->narrow) {
         stream_keys(walk);
         apply_options(p, panel, &walk->block, tile, peaks);
     } else {
         score_tile(p, panel, &walk->block, tile, peaks);
     }
-    weigh_scores(state, tile, peaks, factors);
+    weigh_scores(&state->rows, panel, tile, peaks, factors);
     if (p->dropout_threshold) {
-        draw_dropout(p, panel, tile);
+        draw_dropout(p, panel, tile, 1); // the gain comes last, so that a row's top weight is not rounded
         multiply_elements(panel, tile, tile->scores, tile->dropout_factors);
     }
     if (panel->narrow) stream_values(walk, state->out, factors);
@@ -99,12 +73,14 @@ static void finish_forward_panel(const Job *job, const Walk *walk, ForwardPanel 
     const Problem *p = walk->problem;
     const Panel *panel = state->panel;
     start_forward_panel(walk, state);
+    unfold(&state->fold, panel, &state->rows, state->out, p->value_size);
     float *sums = panel->narrow ? state->out : walk->staging;
     int64_t pitch = panel->narrow ? narrow_pitch(p->value_size) : pitch_of(p->value_size);
     if (!panel->narrow) transpose(state->out, PANEL_ROWS, p->value_size, panel->rows, sums, pitch);
     for (int32_t head = 0, row = 0; head < panel->heads; head++, row += panel->tokens) {
-        Results results = {panel->batch, panel->head + head, panel->first_token, panel->tokens, sums + row * pitch,
-                           pitch,        state->peaks + row, state->totals + row};
+        Results results = {
+            panel->batch, panel->head + head,      panel->first_token,      panel->tokens, sums + row * pitch,
+            pitch,        state->rows.peaks + row, state->rows.totals + row};
         if (job->cuts[panel->batch].splits > 1) write_parts(job, &walk->task, &results);
         else write_output(p, &results);
     }
@@ -128,6 +104,9 @@ static void forward_task(const Job *job, Walk *walk, ForwardPanel *states) {
         if (is_interrupted(job)) break;
         open_block(&walk->block, first_key, walk->keys);
         if (present(&p->page_table)) find_missing_keys(walk);
+        for (ForwardPanel *state = states; starts_segment(first_key) && state < states + walk->task.panels; state++)
+            if (state->panel->started)
+                fold_segment(&state->fold, state->panel, &state->rows, state->out, p->value_size);
         for (int32_t i = 0; i < walk->task.panels; i++) {
             if (!find_tile(p, &walk->panels[i], &walk->block, walk->tile)) continue;
             start_forward_panel(walk, &states[i]);

@@ -2,7 +2,9 @@
 #ifndef EXA_CPU_KERNEL_RESULTS_H
 #define EXA_CPU_KERNEL_RESULTS_H
 
+#include "cpu/kernel/rest.h"
 #include "cpu/kernel/walk.h"
+#include "cpu/rescue.h"
 
 // Consecutive tokens of one head.
 typedef struct {
@@ -13,16 +15,25 @@ typedef struct {
 } Results;
 
 static void write_output(const Problem *p, const Results *r) {
+    Ints spoiled = {0};
     for (int32_t row = 0; row < r->count; row++) {
         float *sums = r->sums + row * r->pitch, total = r->totals[row];
         // Adding 0 drops the sign of a zero, which hidden keys in the row's tiles could change.
         if (total == 0) clear_floats(sums, p->value_size);
         else
-            for (int64_t c = 0; c < p->value_size; c += LANES)
-                store(sums + c, multiply_add(load(sums + c), splat(1 / total), splat(0)));
+            for (int64_t c = 0; c < p->value_size; c += LANES) {
+                Floats mean = multiply_add(load(sums + c), splat(p->dropout_gain / total), splat(0));
+                store(sums + c, mean);
+                spoiled |= ~is_finite(mean);
+            }
         if (present(&p->lse)) *float_at(&p->lse, r->batch, r->head, r->first_token + row) = r->peaks[row] + logf(total);
     }
     store_rows(matrix_at(&p->out, r->batch, r->head, r->first_token, 0), r->count, p->value_size, r->sums, r->pitch);
+    if (present(&p->out_rest))
+        move_rest(true, p->out.type, matrix_at(&p->out_rest, r->batch, r->head, r->first_token, 0), r->count,
+                  p->value_size, r->sums, r->pitch);
+    for (int32_t row = 0; any_lane(spoiled) && row < r->count; row++)
+        if (!isnan(r->totals[row])) exa_rescue_output(p, r->batch, r->head, r->first_token + row);
 }
 
 // A part is a row's sums over one split. A row's parts lie together, in the order of the keys.

@@ -129,6 +129,18 @@ static void add_rows(Matrix to, int32_t rows, int32_t columns, const float *from
 
 static void clear_floats(float *to, int64_t count) { memset(to, 0, (size_t)count * sizeof(float)); }
 
+// These two work in whole vectors.
+static bool all_finite_floats(const float *from, int64_t count) {
+    Ints finite = ~(Ints){0};
+    for (int64_t at = 0; at < count; at += LANES) finite &= is_finite(load(from + at));
+    return !any_lane(~finite);
+}
+
+static void keep_finite_floats(float *from, int64_t count) {
+    for (int64_t at = 0; at < count; at += LANES)
+        store(from + at, choose(is_finite(load(from + at)), load(from + at), splat(0)));
+}
+
 static void scale_rows(float *at, int32_t rows, int32_t columns, int64_t pitch, float factor) {
     for (int32_t row = 0; row < rows; row++, at += pitch)
         for (int64_t c = 0; c < columns; c += LANES) store(at + c, load(at + c) * factor);

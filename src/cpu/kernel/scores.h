@@ -191,10 +191,9 @@ INLINE void draw_words(RandomPair origin, uint32_t first_row, uint32_t runs, uin
     }
 }
 
-static void draw_for_one_head(const Problem *p, const Panel *panel, Tile *tile) {
+static void draw_for_one_head(const Problem *p, const Panel *panel, Tile *tile, float gain) {
     const uint32_t skipped = (uint32_t)panel->first_row % DROPOUT_RUN, first_row = (uint32_t)panel->first_row - skipped;
     const uint32_t threshold = p->dropout_threshold;
-    const float gain = p->dropout_gain;
     const Range keys = tile->keys;
     const RandomPair origin = panel->dropout_origins[0];
     for (int32_t run = keys.begin / DROPOUT_RUN * DROPOUT_RUN; run < keys.end; run += DROPOUT_RUN)
@@ -213,9 +212,8 @@ static void draw_for_one_head(const Problem *p, const Panel *panel, Tile *tile) 
         }
 }
 
-static void draw_for_each_row(const Problem *p, const Panel *panel, Tile *tile) {
+static void draw_for_each_row(const Problem *p, const Panel *panel, Tile *tile, float gain) {
     const uint32_t threshold = p->dropout_threshold;
-    const float gain = p->dropout_gain;
     float *factors = tile->dropout_factors;
     for (int32_t key = tile->keys.begin; key < tile->keys.end; key++, factors += PANEL_ROWS)
         for (int32_t row = 0; row < panel->rows; row++) {
@@ -225,8 +223,8 @@ static void draw_for_each_row(const Problem *p, const Panel *panel, Tile *tile) 
 }
 
 // Sets each dropout factor to the gain or to 0.
-static void draw_dropout(const Problem *p, const Panel *panel, Tile *tile) {
-    (panel->heads == 1 ? draw_for_one_head : draw_for_each_row)(p, panel, tile);
+static void draw_dropout(const Problem *p, const Panel *panel, Tile *tile, float gain) {
+    (panel->heads == 1 ? draw_for_one_head : draw_for_each_row)(p, panel, tile, gain);
 }
 
 static void multiply_elements(const Panel *panel, const Tile *tile, float *values, const float *factors) {

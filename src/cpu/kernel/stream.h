@@ -5,12 +5,13 @@
 
 #include <stdlib.h>
 
-#include "cpu/kernel/walk.h"
+#include "cpu/kernel/hidden_values.h"
 
 // Keys or values, from the start of `keys`.
 typedef struct {
     Source source;
     Range keys;
+    bool finite; // what is not becomes zero
 } Stream;
 
 static Range first_strip(Range keys) { return (Range){keys.begin, min32(keys.begin + STRIP_KEYS, keys.end)}; }
@@ -70,11 +71,13 @@ static void multiply_stream(const Walk *walk, StripProduct product, Stream strea
         if (prefetches) queue = queue_strip(walk, is_empty(stream.keys) ? then : stream, queued);
         queue.per_patch = per_patch;
         strip.count = length_of(now);
-        bool in_place = can_read_in_place(source) && list_rows(walk, source.view, now, keys) == strip.count;
+        bool in_place =
+            !stream.finite && can_read_in_place(source) && list_rows(walk, source.view, now, keys) == strip.count;
         if (!in_place) list_scratch_rows(widened, strip.count, pitch_of(source.columns), keys);
         strip.type = in_place ? source.view->type : EXA_FLOAT32;
         for (int32_t head = 0; head < task->kv_heads; head++) {
             if (!in_place) load_keys(walk->problem, task, source, task->kv_head + head, now, widened);
+            if (stream.finite) keep_finite_floats(widened, strip.count * pitch_of(source.columns));
             int64_t row = (int64_t)head * strip.row_count;
             strip.offset = in_place ? head * head_bytes(source.view) : 0;
             strip.rows = rows + row * strip.columns, strip.tile = scores + row;
@@ -85,21 +88,28 @@ static void multiply_stream(const Walk *walk, StripProduct product, Stream strea
 }
 
 static void stream_keys(const Walk *walk) {
-    Stream keys = {key_source(walk->problem), walk->tile->keys}, values = {value_source(walk->problem), keys.keys};
+    Stream keys = {key_source(walk->problem), walk->tile->keys, false};
+    Stream values = {value_source(walk->problem), keys.keys, false};
     multiply_stream(walk, DOT_KEYS, keys, values, walk->panels->q);
 }
 
 // out = out * factors + the weighted values. Those are summed apart first, so that a long cache rounds less.
 static void stream_values(const Walk *walk, float *out, const float *factors) {
     const Problem *p = walk->problem;
-    Stream values = {value_source(p), walk->tile->keys};
-    Stream next_keys = {key_source(p), {walk->block.keys.end, walk->keys.end}};
+    Stream values = {value_source(p), walk->tile->keys, false};
+    Stream next_keys = {key_source(p), {walk->block.keys.end, walk->keys.end}, false};
     int64_t pitch = narrow_pitch(p->value_size), rows = walk->panels->rows;
     clear_floats(walk->staging, rows * pitch);
     multiply_stream(walk, SUM_VALUES, values, next_keys, walk->staging);
+    values.finite = may_hide(p, walk->panels, walk->tile) && !all_finite_floats(walk->staging, rows * pitch);
+    if (values.finite) {
+        clear_floats(walk->staging, rows * pitch);
+        multiply_stream(walk, SUM_VALUES, values, next_keys, walk->staging);
+    }
     for (int64_t row = 0; row < rows; row++)
         for (int64_t at = row * pitch; at < (row + 1) * pitch; at += LANES)
             store(out + at, multiply_add(load(out + at), splat(factors[row]), load(walk->staging + at)));
+    if (values.finite) add_spoiled_values(walk, walk->panels, out);
 }
 
 #endif

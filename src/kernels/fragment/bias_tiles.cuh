@@ -2,36 +2,41 @@
 // was broadcast to, in a fixed order.
 #pragma once
 
-#include "kernels/fragment/gradients.cuh"
-
-static_assert(TILE_QUERIES == BIAS_TILE && TILE_KEYS == BIAS_TILE && GENERAL, "four warps' fragments");
+#include "kernels/fragment/score_tiles.cuh"
 
 typedef float BiasSums[BIAS_TILE][BIAS_TILE + 1];
 
-// The kernel's own: the state of its loads, and how a warp adds its part of a tile of scores to `sums`.
-typedef struct Loads Loads;
-INLINE void add_tile(const Work *work, Corner at, Loads *loads, float *sums);
-
-INLINE bool sees_anything(const Problem *p, Corner tile) {
-    Range rows = rows_of_block(tile.sequence, tile.row, BIAS_TILE), keys = {tile.key, tile.key + BIAS_TILE};
-    if (rows.begin >= rows.end) return false;
-    keys = intersect(keys, keys_of_any(tile.sequence, rows));
-    if (keys.begin >= keys.end) return false;
-    return !present(&p->tile_mask.tiles) ||
-           mask_class(&p->tile_mask, tile.sequence, tile.batch, tile.head, rows, tile.key) != EXA_TILE_EMPTY;
+// A bias of -inf hides even a NaN.
+INLINE void hide_by_bias(const Work *work, Corner at, const Early *early, Bits *visible) {
+    float bias[SCORES] = {0};
+    add_bias(work, at, early, bias);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++)
+        if (bias[i] == -INFINITY) visible->line[line_of(i)] &= ~(1U << bit_of(i));
 }
 
-INLINE void add_bias_gradients(const Work *work, Corner at, const Early *early, Bits visible, float *s, float *dp,
-                               const float *lse, const float *delta, float *sums) {
-    subtract_delta(work, early, dp, delta);
+INLINE void add_tile(const Work *work, Corner tile, Loads *loads, float *sums) {
+    float s[SCORES], dp[SCORES], lse[2], delta[2];
+    Corner at = my_fragment(tile);
+    Early early;
+    load_score_tile(work, tile, loads, true);
+    load_statistics(work, at, lse, delta);
+    Bits visible = visible_bits(&work->problem, at, true);
+    start_early(work, at, &early);
+    multiply_score_tile(work, tile, loads, s, dp);
+    subtract_delta(work, &early, dp, delta);
     cap_products(work, s); // the bias is added after the soft cap, so its slope stays out
-    finish_scores(work, at, early, s);
+    finish_scores(work, at, &early, s);
+    subtract_shifts(work, at, &early, s);
     recompute_weights(work, s, lse);
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) sums[i] += is_set(visible, i) ? s[i] * dp[i] : 0;
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] *= dp[i];
+    if (RARELY(may_be_lost(s, SCORES))) hide_by_bias(work, at, &early, &visible);
+    __syncwarp();
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) sums[i] += is_set(visible, i) ? s[i] : 0;
 }
 
 // `extent` is the tile's rows and keys in d_bias, where an axis of size 1 takes the sum along it.
-INLINE void store_sums(const Problem *p, int64_t corner, const int *extent, const float *sums, BiasSums room) {
+INLINE void store_sums(const Work *work, int64_t corner, const int *extent, const float *sums, BiasSums room) {
+    const Problem *p = &work->problem;
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
         room[threadIdx.x / 32 * 16 + first_row() + row_of(i)][first_key() + key_of(i)] = sums[i];
     __syncthreads();
@@ -41,7 +46,7 @@ INLINE void store_sums(const Problem *p, int64_t corner, const int *extent, cons
         float total = 0;
         for (int i = 0; i < rows; i++)
             for (int j = 0; j < keys; j++) total += room[row + i][key + j];
-        store_float(&p->d_bias, corner + index_of(&p->d_bias, 0, 0, row, key), total);
+        store_float(&p->d_bias, corner + index_of(&p->d_bias, 0, 0, row, key), __fdividef(total, work->scoring.gain));
     }
 }
 
@@ -80,6 +85,6 @@ INLINE void own_tile(const Work *work, int64_t tile, Loads *loads, BiasSums room
                     if (uniform(sees_anything(p, at))) add_tile(work, at, loads, sums);
                 }
     }
-    store_sums(p, index_of(&p->d_bias, batch, head, q_start + row_tile * BIAS_TILE, key_tile * BIAS_TILE), extent, sums,
-               room);
+    store_sums(work, index_of(&p->d_bias, batch, head, q_start + row_tile * BIAS_TILE, key_tile * BIAS_TILE), extent,
+               sums, room);
 }

@@ -1,6 +1,7 @@
 // The end of a row's softmax.
 #pragma once
 
+#include "core/numbers.h"
 #include "kernels/arguments.h"
 #include "kernels/ptx/convert.cuh"
 
@@ -18,12 +19,22 @@ INLINE float add_sink(float sink, float *lse) {
     return __fdividef(leads ? lesser : 1, 1 + lesser);
 }
 
-// Gives a row's LSE, and returns what its sum of weighted values must be multiplied by.
-INLINE float finish_row(const Work *work, int head, float reference, float sum, float *lse) {
+// Gives the rows' LSE, and what their sums of weighted values must be multiplied by.
+INLINE void finish_rows_of_head(const Work *work, int head, int count, const float *references, const float *sums,
+                                float *factors, float *lses) {
     const View *sinks = &work->problem.sinks;
-    float factor = sum == 0 ? 0 : __fdividef(work->problem.dropout_gain, sum);
-    *lse = fmaf(reference, work->scoring.unit, __logf(sum));
-    if (RARELY(present(sinks))) factor *= add_sink(load_float(sinks, index_of(sinks, 0, head, 0, 0)), lse);
+    UNROLLED_FOR (int r = 0; r < count; r++) {
+        factors[r] = sums[r] == 0 ? 0 : __fdividef(work->problem.dropout_gain, sums[r]);
+        lses[r] = fmaf(references[r], work->scoring.unit, __logf(sums[r]));
+    }
+    if (!RARELY(present(sinks))) return;
+    float sink = load_float(sinks, index_of(sinks, 0, head, 0, 0));
+    UNROLLED_FOR (int r = 0; r < count; r++) factors[r] *= add_sink(sink, &lses[r]);
+}
+
+INLINE float finish_row(const Work *work, int head, float reference, float sum, float *lse) {
+    float factor;
+    finish_rows_of_head(work, head, 1, &reference, &sum, &factor, lse);
     return factor;
 }
 
@@ -36,6 +47,18 @@ INLINE float keep_part(const Work *work, int batch, int room, int token, bool wr
     const View *statistics = &work->schedule.parts[1];
     if (writes) *(float2 *)((float *)statistics->data + index_of(statistics, batch, room, token, 0)) = {reference, sum};
     return 1;
+}
+
+// In the low two bytes. ptxas 13.0 would take a plain product, once it is shifted, for one of integers.
+INLINE uint32_t rests_of_pair(int type, const float *x, float factor) {
+    return __byte_perm(rest_on_top(type, __fmul_rn(x[0], factor)), rest_on_top(type, __fmul_rn(x[1], factor)), 0x73);
+}
+
+// Of two neighbouring columns of the output.
+INLINE void store_rest_of_pair(const Problem *p, int batch, int head, int token, int column, const float *x,
+                               float factor) {
+    *(uint16_t *)(p->out_rest.data + index_of(&p->out_rest, batch, head, token, column)) =
+        rests_of_pair(p->out.type, x, factor);
 }
 
 // Two neighbouring columns of a row in global memory, in float32 if `wide` and else in `type`. It has no branch.

@@ -1,6 +1,8 @@
-// From products to the weights P and the scores' gradient dS = P * (dP - delta), in every backward kernel.
+// From products to the weights P and the scores' gradient dS = P * (dP - delta), in every backward kernel. In float16,
+// dS is times the gain.
 #pragma once
 
+#include "kernels/fragment/rescue.cuh"
 #include "kernels/fragment/scores.cuh"
 
 static_assert(!READS_EARLY || (int)PASS == BACKWARD_FUSED_PASS, "no other kernel holds its statistics");
@@ -24,11 +26,17 @@ INLINE float statistic_of(const float *mine, int i) {
     return i % 2 ? pair.y : pair.x;
 }
 
+// The first of its sequence and head.
+INLINE int64_t slot_of_corner(const Work *work, Corner at) {
+    const Slots *slots = &work->slots;
+    return (int64_t)at.head * slots->slots_per_head +
+           first_slot(&work->problem, at.batch, at.sequence->q_start, slots->rows);
+}
+
 // With queries down: fetches the LSE and delta of this thread's rows. Rows past the end get no weight.
 INLINE void load_statistics(const Work *work, Corner at, float *lse, float *delta) {
     const Slots *slots = &work->slots;
-    int64_t first = (int64_t)at.head * slots->slots_per_head +
-                    first_slot(&work->problem, at.batch, at.sequence->q_start, slots->rows);
+    int64_t first = slot_of_corner(work, at);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         uint32_t row = at.row + first_line() + 8 * r;
         const float *mine = slots->statistics + (first + row / slots->rows) * 2 * slots->rows + row % slots->rows;
@@ -59,7 +67,18 @@ INLINE void subtract_delta(const Work *work, const Early *early, float *dp, cons
             dp[i] = is_set(early->survivors, i) ? dp[i] * work->problem.dropout_gain : 0;
         pin(dp, SCORES);
     }
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] -= statistic_of(mine, i);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++)
+        dp[i] = fmaf(dp[i], (int)TYPE == EXA_FLOAT16 ? work->scoring.gain : 1, -statistic_of(mine, i));
+}
+
+// A row's shift, where its LSE was too coarse to be subtracted in one piece.
+INLINE void subtract_shifts(const Work *work, Corner at, const Early *early, float *s) {
+    if (!GENERAL || !RARELY(early->shifted)) return;
+    const Slots *slots = &work->slots;
+    int row = at.row + first_row(), rows = at.sequence->queries - row;
+    const RowRecord *records = work->problem.records + slot_of_corner(work, at) * slots->rows + row;
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] -= row_of(i) < rows ? records[row_of(i)].lse.shift : 0;
+    pin(s, SCORES);
 }
 
 // Leaves `dp` multiplied by the derivative of the weights, and in `s` the weights that reached the values, less the
@@ -69,6 +88,7 @@ INLINE void weigh_gradients(const Work *work, Corner at, const Early *early, boo
     if (has_cap(work))
         UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= fmaf(-s[i], s[i], 1);
     finish_scores(work, at, early, s);
+    subtract_shifts(work, at, early, s);
     if (MAY_CAP) recompute_weights(work, s, lse);
     if (edge) {
         replace_unset(s, visible, 0);

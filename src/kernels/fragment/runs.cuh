@@ -29,7 +29,7 @@ INLINE int lines_in(const Work *work, const Item *item) {
 INLINE void start_run(const Work *work, Run *run, bool records) {
     run->left = Range{0, 0}, run->chunk = -((work->problem.batch + 31) / 32), run->total = run->passed = 0,
     run->length = 1;
-    await_previous_kernel_alone();
+    await_previous_kernel();
     if (records && work->runs.order.splits && lane() < 2) work->runs.pieces[2 * blockIdx.x + lane()].count = 0;
     __syncwarp();
 }

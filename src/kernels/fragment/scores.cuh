@@ -7,6 +7,7 @@
 // What can be had before the scores arrive, while the tensor cores work on them.
 typedef struct {
     Bits survivors;            // backward only
+    uint32_t shifted;          // likewise; see Signals
     uint32_t bias[SCORES / 2]; // pairs along the keys
 } Early;
 
@@ -33,6 +34,7 @@ INLINE void start_early(const Work *work, Corner at, Early *early) {
     if (!GENERAL) return;
     *early = Early{}; // left unset, its registers would count as in use all through the loop
     if (bias_comes_early(work, at)) load_bias_pairs(&work->problem.bias, at, early->bias);
+    if (BACKWARD && work->scoring.recounts) early->shifted = work->slots.signals->shifted;
     if (BACKWARD && has_dropout(work)) early->survivors = survivor_bits(&work->problem, at);
 }
 

@@ -125,13 +125,16 @@ INLINE void issue_dq(const Consumer *c, float *dq) {
     mma_commit();
 }
 
-INLINE void close_dq(const Consumer *c, const Problem *p, float *dq, const float4 *earlier) {
-    float factor[2] = {p->scale, p->scale};
+INLINE void close_dq(const Consumer *c, const Work *work, float *dq, const float4 *earlier) {
+    const Problem *p = &work->problem;
+    float factor[2] = {work->scoring.after_gain, work->scoring.after_gain};
     if (!(c->owed & STEP_OPENS_DQ))
         UNROLLED_FOR (int i = 0; i < 8; i++) {
             float4 x = earlier[32 * i];
             dq[4 * i] += x.x, dq[4 * i + 1] += x.y, dq[4 * i + 2] += x.z, dq[4 * i + 3] += x.w;
         }
+    if (LAST_DQ_BYTES == WARP_DQ_BYTES || c->at.warp < 4) note_lost_gradients(work, dq, 32);
+    else note_lost_gradients(work, dq, 32 * LAST_DQ_BYTES / WARP_DQ_BYTES);
     __syncwarp();
     if (p->dq.type != EXA_FLOAT32) stage_box(shared_address(OWN->dq[c->at.warp]), dq, 4, factor);
     else
@@ -139,14 +142,14 @@ INLINE void close_dq(const Consumer *c, const Problem *p, float *dq, const float
                           factor);
 }
 
-INLINE void hand_over_dq(const Consumer *c, const Problem *p, float *dq) {
+INLINE void hand_over_dq(const Consumer *c, const Work *work, float *dq) {
     pin(dq, 32);
     if (!c->owed) return;
     release(&OWN->ds_free[(c->at.step - 1) % 2]);
     if (c->owed & STEP_LAST) release(&TILES->k_free[owed_keys(c)]);
     barrier_wait(&OWN->dq_free[c->at.warp / 4], (c->at.step - 1) & 1);
     float4 *mine = (float4 *)OWN->dq[c->at.warp] + lane();
-    if (c->owed & STEP_CLOSES_DQ) close_dq(c, p, dq, mine);
+    if (c->owed & STEP_CLOSES_DQ) close_dq(c, work, dq, mine);
     else
         UNROLLED_FOR (int i = 0; i < 8; i++)
             if (512 * i < LAST_DQ_BYTES || c->at.warp < 4)
@@ -205,7 +208,7 @@ INLINE void step(Consumer *c, const Work *work, bool add) {
     release(&OWN->ds_full[at->step % 2]);
 
     MMA_WAIT(1);
-    hand_over_dq(c, &work->problem, dq);
+    hand_over_dq(c, work, dq);
     MMA_WAIT(0);
     pin(c->dk, D / 2), pin(c->dv, D / 2);
     release_rows(at);
@@ -218,7 +221,9 @@ INLINE void consume(const Arguments *a, int warp) {
     c->at = Cursor{warp}, c->owed = 0;
     start_turns(warp);
     for (; await_item(&c->at); c->at.item++) {
-        ROLLED_FOR (bool add = false; !add || !(c->owed & STEP_LAST); add = true) step(c, &a->work, add);
+        float4 dk[D / 8], dv[D / 8];
+        WALK_IN_SEGMENTS(step(c, &a->work, add), c->owed & STEP_LAST,
+                         (fold_sums(dk, resumes, c->dk, D / 2), fold_sums(dv, resumes, c->dv, D / 2)));
 
         await_rows(&c->at);
         store_gradient(a, &c->at, false, c->dv, 0);
@@ -231,7 +236,7 @@ INLINE void consume(const Arguments *a, int warp) {
     await_owed_ds(c);
     issue_dq(c, dq);
     MMA_WAIT(0);
-    hand_over_dq(c, &a->work.problem, dq);
+    hand_over_dq(c, &a->work, dq);
 }
 
 KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Arguments a) {

@@ -38,40 +38,43 @@ INLINE void receive_slopes(const Work *work, const Cursor *at, const Early *earl
     }
 }
 
+INLINE void step(const Work *work, Cursor *at, bool owns_dk, const uint32_t *pieces, float *sums, bool add) {
+    float x[SCORES];
+    uint32_t packed[SCORES / 2];
+    Early early;
+    await_rows(at);
+    mma_fence();
+    issue_scores(x, pieces_of(!owns_dk), owns_dk ? TILES->v : TILES->k[0], 0, pieces, HELD_PIECES,
+                 TILES->rows[at->rows.stage][owns_dk]);
+    read_flags(at);
+    Bits visible = visible_bits(&work->problem, corner_at(at), !owns_dk && at->flags & STEP_EDGE);
+    start_early(work, corner_at(at), &early);
+    MMA_WAIT(0);
+    pin(x, SCORES);
+    if (at->flags & STEP_LAST) release(&TILES->k_free[0]), release(&TILES->v_free);
+
+    if (owns_dk) receive_slopes(work, at, &early, x);
+    else send_slopes(work, at, &early, visible, x);
+    pack_fragment(packed, x);
+
+    mma_fence();
+    issue_weighted_sum(sums, 16 * pieces_of(owns_dk), packed, TILES->rows[at->rows.stage][!owns_dk], add);
+    mma_commit();
+    MMA_WAIT(0);
+    pin(sums, 8 * pieces_of(owns_dk));
+    release_rows(at);
+    at->step++;
+}
+
 INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
-    const Work *work = &a->work;
-    const char *kept = owns_dk ? TILES->v : TILES->k[0];
     for (Cursor at = {warp}; await_item(&at); at.item++) {
         float sums[D / 2];
+        float4 earlier[D / 8];
         uint32_t pieces[4 * HELD_PIECES + 1];
         UNROLLED_FOR (int k = 0; k < HELD_PIECES; k++)
-            load_tile_piece(pieces + 4 * k, kept, TILE_KEYS, 16 * warp % TILE_KEYS, k);
-        ROLLED_FOR (bool add = false; !add || !(at.flags & STEP_LAST); add = true) {
-            float x[SCORES];
-            uint32_t packed[SCORES / 2];
-            Early early;
-            await_rows(&at);
-            mma_fence();
-            issue_scores(x, pieces_of(!owns_dk), kept, 0, pieces, HELD_PIECES, TILES->rows[at.rows.stage][owns_dk]);
-            read_flags(&at);
-            Bits visible = visible_bits(&work->problem, corner_at(&at), !owns_dk && at.flags & STEP_EDGE);
-            start_early(work, corner_at(&at), &early);
-            MMA_WAIT(0);
-            pin(x, SCORES);
-            if (at.flags & STEP_LAST) release(&TILES->k_free[0]), release(&TILES->v_free);
-
-            if (owns_dk) receive_slopes(work, &at, &early, x);
-            else send_slopes(work, &at, &early, visible, x);
-            pack_fragment(packed, x);
-
-            mma_fence();
-            issue_weighted_sum(sums, 16 * pieces_of(owns_dk), packed, TILES->rows[at.rows.stage][!owns_dk], add);
-            mma_commit();
-            MMA_WAIT(0);
-            pin(sums, 8 * pieces_of(owns_dk));
-            release_rows(&at);
-            at.step++;
-        }
+            load_tile_piece(pieces + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, 16 * warp % TILE_KEYS, k);
+        WALK_IN_SEGMENTS(step(&a->work, &at, owns_dk, pieces, sums, add), at.flags & STEP_LAST,
+                         fold_sums(earlier, resumes, sums, 8 * pieces_of(owns_dk)));
 
         await_rows(&at);
         store_gradient(a, &at, owns_dk, sums, 0);

@@ -46,13 +46,15 @@ INLINE void consume(const Arguments *a, int warp) {
     const Problem *p = &a->work.problem;
     start_turns(warp);
     for (Cursor at = {warp}; await_item(&at); at.item++) {
-        float dq[D / 2], lse[2], delta[2], factor[2] = {p->scale, p->scale};
+        float dq[D / 2], lse[2], delta[2], factor[2] = {a->work.scoring.after_gain, a->work.scoring.after_gain};
+        float4 earlier[D / 8];
         load_statistics(&a->work, corner_at(&a->work, &at), lse, delta);
-        ROLLED_FOR (bool add = false; !add || !(at.flags & STEP_LAST); add = true)
-            step(&a->work, &at, dq, lse, delta, add);
+        WALK_IN_SEGMENTS(step(&a->work, &at, dq, lse, delta, add), at.flags & STEP_LAST,
+                         fold_sums(earlier, resumes, dq, D / 2));
+        note_lost_gradients(&a->work, dq, D / 2);
 
         await_keys(&at);
-        store_rows(&a->dq, &p->dq, p->head_size, result_slab(item_at(at.item), 16 * warp), 0, dq, PIECES, factor,
+        store_rows(&a->dq, &p->dq, p->head_size, result_slab(item_at(at.item), 16 * warp), dq, PIECES, factor,
                    TILES->k[at.k.stage] + warp * STAGING_BYTES, 0);
         await_staging_idle();
         release_keys(&at);

@@ -27,26 +27,37 @@ INLINE void lead_by_runs(const Arguments *a) {
     hand_over_empty(&leader, true);
 }
 
-INLINE void store_output(const Work *work, const Item *item, int warp, const Softmax *rows, const float *o) {
+// Returns whether it needs a rescue.
+INLINE bool store_output(const Work *work, const Item *item, int warp, const Softmax *rows, const float *o) {
     int column = warp / 4 * VALUES + first_position();
+    Delivery to[2];
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         int line = first_line_of(warp) + first_line() + 8 * r;
-        bool exists = line < lines_in(work, item);
-        Delivery to = deliver_line(work, item, line, exists, column == 0, rows->reference[r], sum_of_row(rows, r));
-        char *first = to.row + column * (to.wide ? 4 : 2);
-        int columns = exists ? work->problem.value_size - column : 0;
-        UNROLLED_FOR (int i = 2 * r; i < VALUES / 2; i += 4)
-            store_pair(first, position_of(i), position_of(i) < columns, to.wide, TYPE, o[i] * to.factor,
-                       o[i + 1] * to.factor);
+        to[r] = deliver_line(work, item, line, line < lines_in(work, item), column == 0, rows->reference[r],
+                             sum_of_row(rows, r));
         __syncwarp();
     }
+    float factor[2] = {to[0].factor, to[1].factor};
+    bool is_whole = uniform(item->room) < 0, lost = needs_rescue(work, o, VALUES / 2, factor) && is_whole;
+    if (RARELY(present(&work->problem.out_rest) && is_whole))
+        store_rest(work, item, first_line_of(warp), warp / 4 * VALUES, o, VALUES, factor);
+    UNROLLED_FOR (int r = 0; r < 2; r++) {
+        char *first = to[r].row + column * (to[r].wide ? 4 : 2);
+        int columns =
+            first_line_of(warp) + first_line() + 8 * r < lines_in(work, item) ? work->problem.value_size - column : 0;
+        UNROLLED_FOR (int i = 2 * r; i < VALUES / 2; i += 4)
+            store_pair(first, position_of(i), position_of(i) < columns, to[r].wide, TYPE, o[i] * factor[r],
+                       o[i + 1] * factor[r]);
+    }
+    return lost;
 }
 
 INLINE void consume(const Arguments *a, int warp) {
     TAKE_REGISTERS(CONSUMER_REGISTERS);
     const Work *work = &a->work;
     Consumer state = {}, *c = &state;
-    for (c->at.warp = warp; begin_item(c, work); c->at.item++) {
+    Folds folds;
+    for (c->at.warp = warp; begin_item(c, work);) {
         c->rows = Softmax{{-INFINITY, -INFINITY}};
         int done = 0;
         ROLLED_FOR (;; done++) {
@@ -61,7 +72,13 @@ INLINE void consume(const Arguments *a, int warp) {
         }
         issue_pv(c, done > 0);
         await_output(c, true);
-        store_output(work, item_at(c->at.item), warp, &c->rows, c->o);
+        if (RARELY(c->at.flags & STEP_FOLDS)) {
+            fold_rows(work, folds.rows, c->at.flags, &c->rows, NULL);
+            fold_output(folds.rows, folds.o, c->at.flags, c->o, VALUES / 2);
+            if (c->at.flags & STEP_CONTINUES) continue;
+        }
+        if (RARELY(store_output(work, item_at(c->at.item), warp, &c->rows, c->o))) rescue_warp(c, work, c->at.item);
+        c->at.item++;
     }
 }
 

@@ -1,6 +1,8 @@
 // Decoding in tiles of 16 lines. Keys and values go straight from memory to registers: the warps of a block take turns
 // along an item's keys, each with a softmax of its own, and join them at the end. 8-bit caches are widened in
 // registers, and their scales applied to the scores and the weights.
+#include "kernels/fragment/fold.cuh"
+#include "kernels/fragment/output.cuh"
 #include "kernels/fragment/runs.cuh"
 #include "kernels/fragment/scores.cuh"
 #include "kernels/fragment/softmax.cuh"
@@ -109,10 +111,10 @@ INLINE void make_weights(const Work *work, Corner at, Source source, float *s, S
                                          : product(EXA_FLOAT8_E5M2, __VA_ARGS__))
 
 // Each operand's registers are loaded again as soon as they have been used.
-INLINE void walk_keys(const Work *work, const Item *item, int warp, Sums *sums) {
+INLINE void walk_keys(const Work *work, const Item *item, Range blocks, int warp, Sums *sums) {
     const Problem *p = &work->problem;
     Reach reach = window_reach(&item->sequence, rows_of_item(work, item));
-    Range keys = intersect(reach.any, Range{item->blocks.begin * TILE_KEYS, item->blocks.end * TILE_KEYS});
+    Range keys = intersect(reach.any, Range{blocks.begin * TILE_KEYS, blocks.end * TILE_KEYS});
     Corner at = {&item->sequence, item->batch, item->head, item->first, (keys.begin / WIDTH + warp) * WIDTH};
     at.group = work->group;
     Operands x;
@@ -135,7 +137,8 @@ INLINE void walk_keys(const Work *work, const Item *item, int warp, Sums *sums) 
     }
 }
 
-INLINE void join_warps(const Work *work, const Item *item, int warp, const Sums *sums, Shared *own) {
+// Returns whether this warp's lines need a rescue.
+INLINE bool join_warps(const Work *work, const Item *item, int warp, const Sums *sums, Shared *own) {
     int lines = lines_in(work, item);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         int line = first_line() + 8 * r;
@@ -145,6 +148,7 @@ INLINE void join_warps(const Work *work, const Item *item, int warp, const Sums 
                 own->sums[warp][line][column_of_output(i)] = sums->o[i] * (BYTES ? sums->units[r] : 1);
     }
     __syncthreads();
+    bool lost = false;
     ROLLED_FOR (int line = warp; line < lines; line += WARPS) {
         float top = -INFINITY, total = 0, x[BOXES][2] = {};
         UNROLLED_FOR (int w = 0; w < WARPS; w++) top = fmaxf(top, own->statistics[w][line].x);
@@ -160,8 +164,16 @@ INLINE void join_warps(const Work *work, const Item *item, int warp, const Sums 
             store_pair(to.row, column, column < work->problem.value_size, to.wide, TYPE, x[box][0] * to.factor,
                        x[box][1] * to.factor);
         }
+        if (RARELY(present(&work->problem.out_rest)) && item->room < 0)
+            UNROLLED_FOR (int box = 0; box < BOXES; box++)
+                if (box * BOX_COLUMNS + 2 * lane() < work->problem.value_size)
+                    store_rest_of_pair(&work->problem, item->batch, head_of_line(work, item, line),
+                                       item->sequence.q_start + row_of_line(work, item, line),
+                                       box * BOX_COLUMNS + 2 * lane(), x[box], to.factor);
+        lost |= may_be_lost(x[0], 2 * BOXES) && may_be_rescued(work, total);
     }
     __syncthreads();
+    return __any_sync(ALL_LANES, lost && item->room < 0);
 }
 
 KERNEL __launch_bounds__(32 * WARPS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Arguments a) {
@@ -171,9 +183,36 @@ KERNEL __launch_bounds__(32 * WARPS, RESIDENTS) KERNEL_NAME(const __grid_constan
     Run *run = &own.runs[threadIdx.x]; // there it takes no registers from the loads
     *(volatile uint32_t *)&run->start = touch_argument(work);
     start_run(work, run, warp == 0);
-    while (find_item(work, run, warp == 0, &own.items[warp])) {
-        Sums sums = {{{-INFINITY, -INFINITY}}};
-        walk_keys(work, &own.items[warp], warp, &sums);
-        join_warps(work, &own.items[warp], warp, &sums, &own);
+    const Item *item = &own.items[warp];
+    enum { STRIDE = WARPS * SEGMENT_STEPS }; // each warp has only its share of a segment's terms
+    Sums sums;
+    FoldedRows rows[1];
+    float4 o[D / 8];
+    // Folds and the rescue lie outside the inner loop, so that other items do not jump over them. The last fold is
+    // followed by an empty segment, which keeps its sums.
+    for (Range left = {0, 0};;) {
+        uint32_t flags;
+        bool lost = false;
+        do {
+            bool resumes = left.end > 0;
+            if (!resumes && !find_item(work, run, warp == 0, &own.items[warp])) return;
+            if (!resumes) left = Range{uniform(item->blocks.begin), uniform(item->blocks.end)};
+            bool is_folded = resumes && left.begin >= left.end;
+            if (!is_folded) sums = Sums{{{-INFINITY, -INFINITY}}};
+            walk_keys(work, item, Range{left.begin, min(left.begin + STRIDE, left.end)}, warp, &sums);
+            left.begin += STRIDE;
+            flags = (resumes && !is_folded ? STEP_RESUMES : 0) | (left.begin < left.end ? STEP_CONTINUES : 0);
+            if (RARELY(flags)) break;
+            lost = join_warps(work, item, warp, &sums, &own), left.end = 0;
+        } while (!RARELY(lost));
+        if (flags) {
+            fold_rows(work, rows, flags, &sums.rows, BYTES ? sums.units : NULL);
+            fold_output(rows, o, flags, sums.o, D / 2);
+            sums.units[0] = sums.units[1] = 1;
+        } else {
+            ROLLED_FOR (int line = warp; line < TILE_QUERIES; line += WARPS)
+                rescue_lines(work, item, Range{line, line + 1}, Range{0, D});
+            sums = Sums{};
+        }
     }
 }

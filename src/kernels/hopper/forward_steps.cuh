@@ -4,7 +4,7 @@
 
 #include <float.h>
 
-#include "kernels/fragment/finish.cuh"
+#include "kernels/fragment/output.cuh"
 #include "kernels/fragment/scores.cuh"
 #include "kernels/fragment/softmax.cuh"
 #include "kernels/hopper/query_tiles.cuh"
@@ -31,6 +31,12 @@ typedef struct {
     Early early;
     float query_scales[2], key_scale, value_scale; // FP8
 } Consumer;
+
+// What a consumer's earlier segments have summed.
+typedef struct {
+    FoldedRows rows[1];
+    float4 o[VALUES / 8];
+} Folds;
 
 INLINE void read_scales(Consumer *c) {
     if (FP8) c->key_scale = step_at(&c->at)->key_scale, c->value_scale = step_at(&c->at)->value_scale;
@@ -197,4 +203,13 @@ INLINE void later_softmax(Consumer *c, const Work *work, bool values) {
     if (MAY_REDO) release_operands(c, false);
     c->rows.sum[0] += added[0], c->rows.sum[1] += added[1];
     keep_weights(c);
+}
+
+// No product is in flight.
+INLINE void rescue_warp(Consumer *c, const Work *work, uint32_t item) {
+    int line = first_line_of(c->at.warp), column = half_of(c->at.warp) * VALUES;
+    rescue_lines(work, item_at(item), Range{line, line + 16}, Range{column, column + VALUES});
+    // The next products would otherwise count as using these, and leave the rescue no registers.
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) c->s[i] = 0;
+    UNROLLED_FOR (int i = 0; i < VALUES / 2; i++) c->o[i] = 0;
 }

@@ -73,7 +73,8 @@ INLINE void gather(const Work *work, int warp) {
         if (flags & STEP_END) break;
         gather_keys(work, step, of_values, ring, warp);
         if (of_values || !(flags & STEP_FIRST)) continue;
-        gather_queries(work, item_at(item++), queries, warp);
+        item += !(flags & STEP_RESUMES);
+        gather_queries(work, item_at(item - 1), queries, warp);
         advance(&queries, Q_STAGES);
     }
     if (!of_values)

@@ -2,6 +2,7 @@
 // group's heads past it, so that dK and dV never leave registers.
 #pragma once
 
+#include "kernels/fragment/rescue.cuh"
 #include "kernels/hopper/pipeline.cuh"
 
 // The fused schedule still needs one item's K for dQ while the next item's first step runs.
@@ -159,9 +160,9 @@ INLINE int pieces_of(bool keys) { return keys ? (int)PIECES : VALUE_PIECES; }
 // Stores dK or dV through the staging that follows an item's last step.
 INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, const float *sums, int boxes_before) {
     const Problem *p = &a->work.problem;
-    float gain = of_keys ? p->scale : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
+    note_lost_gradients(&a->work, sums, 8 * pieces_of(of_keys));
+    float gain = of_keys ? a->work.scoring.after_gain : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
     Slab slab = result_slab(item_at(at), 16 * at->warp % TILE_KEYS);
-    store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size, slab, 0,
-               sums, pieces_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES,
-               boxes_before);
+    store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size, slab, sums,
+               pieces_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
 }

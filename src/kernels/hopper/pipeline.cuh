@@ -6,6 +6,7 @@
 
 #include "kernels/fragment/blocks.cuh"
 #include "kernels/fragment/claims.cuh"
+#include "kernels/fragment/fold.cuh"
 #include "kernels/fragment/keep.cuh"
 #include "kernels/hopper/store.cuh"
 
@@ -28,7 +29,7 @@ enum {
 
 // An item with nothing to see gets a stand-in for its only step, which lacks STEP_REAL.
 enum {
-    STEP_FIRST = 16, // of its item
+    STEP_FIRST = 16, // of its item, or in the forward pass of a segment
     STEP_LAST = 32,
     STEP_END = 64,        // there are no more items
     STEP_NO_VALUES = 128, // FP8: its values count as zeros

@@ -76,11 +76,9 @@ INLINE void hand_over_empty(Leader *leader, bool ends) {
 }
 
 // Trained models often give the first keys the highest scores. If their block comes first, the late guard seldom fires.
-// The other weights may then be tiny. float16 would round them away, and the tensor cores drop up to 2^-25 of a large
-// sum with each one, which must stay well below a rounding step.
+// The other weights may then be tiny, and float16 would round them away.
 INLINE bool takes_lowest_first(const Work *work, const Item *item, Range blocks, Range seen_by_all) {
-    enum { MOST_BLOCKS = (1 << 14) / TILE_KEYS };
-    return LATE_GUARD && (int)TYPE == EXA_BFLOAT16 && blocks.end - blocks.begin <= MOST_BLOCKS &&
+    return LATE_GUARD && (int)TYPE == EXA_BFLOAT16 &&
            covers(seen_by_all, first_key_of(work, item, blocks.begin), TILE_KEYS);
 }
 
@@ -98,7 +96,7 @@ INLINE void lead_item(const Arguments *a, Leader *leader, Reach reach) {
     bool lowest_first = takes_lowest_first(work, item, blocks, reach.all);
     Walk walk = start_walk(uniform(blocks.end - blocks.begin));
     bool has_asked = false;
-    for (uint32_t flags = 0; !(flags & STEP_LAST);) {
+    for (uint32_t flags = 0, taken = 0, resumes = 0; (flags & (STEP_LAST | STEP_CONTINUES)) != STEP_LAST;) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
             give_verdicts(
@@ -111,6 +109,13 @@ INLINE void lead_item(const Arguments *a, Leader *leader, Reach reach) {
         if (BACKWARD && flags & STEP_FIRST) load_queries(a, leader, item);
         int block = block_of(blocks, lowest_first, candidate);
         int key = flags & STEP_REAL ? first_key_of(work, item, block) : item->sequence.keys;
+        if (!BACKWARD) {
+            // To the consumers, each segment is like an item of its own.
+            int next_key = first_key_of(work, item, block_of(blocks, lowest_first, walk.held));
+            flags |= resumes;
+            if (RARELY(!(flags & STEP_LAST) && ends_segment(work, ++taken, key, next_key)))
+                flags |= STEP_LAST | STEP_CONTINUES, walk.held_flags |= STEP_FIRST, resumes = STEP_RESUMES;
+        }
         load_keys(a, leader, item, key_head, reach.any, key, flags);
         if (!BACKWARD && !GATHERS && flags & STEP_FIRST) load_queries(a, leader, item);
     }

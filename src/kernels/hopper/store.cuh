@@ -33,14 +33,16 @@ INLINE void stage_box(uint32_t staging, const float *x, int pieces, const float 
 // This warp's own room for boxes on their way out, used in turn. One variant needs half of it for keys.
 enum { STAGING_BOXES = D == 192 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
 
+INLINE void store_float32_rows(const View *view, int columns, Slab slab, int first_box, const float *x, int pieces,
+                               const float *factor) {
+    UNROLLED_FOR (int box = 0; 4 * box < pieces; box++)
+        store_float32_box(view, columns, slab, first_box + box, x + 32 * box, min(pieces - 4 * box, 4), factor);
+    __syncwarp();
+}
+
 // `boxes_before` have gone through this staging since it was last known to be idle, or any even number more.
-INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, int first_box, const float *x,
-                       int pieces, const float *factor, void *staging, int boxes_before) {
-    if (RARELY(view->type == EXA_FLOAT32)) {
-        UNROLLED_FOR (int box = 0; 4 * box < pieces; box++)
-            store_float32_box(view, columns, slab, first_box + box, x + 32 * box, min(pieces - 4 * box, 4), factor);
-        return __syncwarp();
-    }
+INLINE void store_staged_rows(const TensorMap *map, Slab slab, int first_box, const float *x, int pieces,
+                              const float *factor, void *staging, int boxes_before) {
     UNROLLED_FOR (int box = 0; 4 * box < pieces; box++) {
         uint32_t room = shared_address(staging) + (uint32_t)(boxes_before + box) % STAGING_BOXES * WARP_BOX_BYTES;
         AWAIT_STORES_READ(STAGING_BOXES - 1);
@@ -51,6 +53,12 @@ INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab
         if (lane() == 0) store_tile_box(map, slab, first_box + box, room);
         commit_stores();
     }
+}
+
+INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, const float *x, int pieces,
+                       const float *factor, void *staging, int boxes_before) {
+    if (RARELY(view->type == EXA_FLOAT32)) store_float32_rows(view, columns, slab, 0, x, pieces, factor);
+    else store_staged_rows(map, slab, 0, x, pieces, factor, staging, boxes_before);
 }
 
 INLINE void await_staging_idle(void) {

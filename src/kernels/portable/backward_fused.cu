@@ -113,10 +113,11 @@ INLINE void add_query_gradient(const Work *work, Step step) {
     if (closes && !opens)
         UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) dq[i] = __ldcg(sums + i * THREADS);
     multiply(dq, left_factor(DS_TILE, false, down), DQ_DOWN, right_factor(K_TILE, true, across), DQ_ACROSS, TILE_KEYS);
+    if (closes) note_lost_gradients(work, dq, DQ_SUMS);
     if (closes)
         store_fragments(
             query_gradient(p, &own.item.sequence, own.item.batch, step.head, step.first + 16 * down, 16 * across), dq,
-            DQ_DOWN, 16 * DQ_ACROSS, p->scale);
+            DQ_DOWN, 16 * DQ_ACROSS, work->scoring.after_gain);
     else if (opens)
         UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) sums[i * THREADS] = dq[i];
     else
@@ -140,7 +141,9 @@ INLINE void sum_gradients(const Work *work, float *dk, float *dv) {
     load_rows(p, 0, step, true);
     if (Q_STAGES == 2) load_rows(p, 0, step, false);
     uint32_t *held_turn = NULL;
-    ROLLED_FOR (uint32_t stage = 0; step.flags; stage ^= Q_STAGES - 1) {
+    float4 earlier[2][KEY_SUMS / 4];
+    ROLLED_FOR (uint32_t steps = 0; step.flags;) {
+        uint32_t stage = steps % Q_STAGES;
         Step next = next_step(work, &taken);
         uint32_t *turn = work->slots.turns + 2 * (int64_t)step.slot, awaited = step.flags >> STEP_FLAG_BITS;
         await_tiles();
@@ -162,6 +165,9 @@ INLINE void sum_gradients(const Work *work, float *dk, float *dv) {
         if (Q_STAGES == 2) add_key_gradient(dv, P_TILE, rows_tile(stage, true));
         add_key_gradient(dk, DS_TILE, rows_tile(stage, false));
         held_turn = step.flags & STEP_CLOSES_DQ ? NULL : turn, step = next;
+        UNROLLED_FOR (int second = 0; second < 2; second++)
+            fold_after_step(earlier[second], steps + 1, !step.flags, second ? dv : dk, KEY_SUMS);
+        steps++;
     }
     await_tiles();
     pass_turn(held_turn);
@@ -176,8 +182,10 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
     float dk[KEY_SUMS], dv[KEY_SUMS];
     clear(dk, KEY_SUMS), clear(dv, KEY_SUMS);
     sum_gradients(&work, dk, dv);
+    note_lost_gradients(&work, dk, KEY_SUMS), note_lost_gradients(&work, dv, KEY_SUMS);
     int key = item->first + my_warp() % KEY_WARPS * KEY_DOWN * 16, column = my_warp() / KEY_WARPS * KEY_ACROSS * 16;
     UNROLLED_FOR (int second = 0; second < 2; second++)
         store_fragments(key_gradient(p, &item->sequence, item->batch, item->room, key, column, second),
-                        second ? dv : dk, KEY_DOWN, 16 * KEY_ACROSS, second ? p->dropout_gain : p->scale);
+                        second ? dv : dk, KEY_DOWN, 16 * KEY_ACROSS,
+                        second ? p->dropout_gain : work.scoring.after_gain);
 }

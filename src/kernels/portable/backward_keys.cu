@@ -1,11 +1,12 @@
 // The backward sweep for dK and dV.
 #include "kernels/portable/sweep.cuh"
 
-INLINE void store_slice(const Problem *p, bool of_values, int column, const float *sums) {
+INLINE void store_slice(const Work *work, bool of_values, int column, const float *sums) {
+    const Problem *p = &work->problem;
     const Item *item = &own.item;
     int key = item->first + 16 * my_warp();
     store_fragments(key_gradient(p, &item->sequence, item->batch, item->room, key, column, of_values), sums, 1, SLICE,
-                    of_values ? p->dropout_gain : p->scale);
+                    of_values ? p->dropout_gain : work->scoring.after_gain);
 }
 
 KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {
@@ -16,8 +17,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
         ROLLED_FOR (int column = 0; column < columns; column += SLICE) {
             float sums[SLICE / 2], dv[SLICE / 2];
             sum_slice(&work, of_values, column, sums, dv);
-            store_slice(p, of_values, column, sums);
-            if (SUMS_BOTH) store_slice(p, true, column, dv);
+            store_slice(&work, of_values, column, sums);
+            if (SUMS_BOTH) store_slice(&work, true, column, dv);
         }
     }
 }

@@ -10,6 +10,6 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
         sum_slice(&work, false, column, sums, NULL);
         int row = item->first + 16 * my_warp();
         store_fragments(query_gradient(p, &item->sequence, item->batch, item->room, row, column), sums, 1, SLICE,
-                        p->scale);
+                        work.scoring.after_gain);
     }
 }

@@ -7,6 +7,7 @@ static_assert(FRAGMENTS == 1 && GATHERS, "a warp has 16 lines, of several heads"
 INLINE void store_output(const Work *work, int column, const Sums *sums) {
     const Item *item = &own.item;
     bool wide = item->room >= 0 || work->problem.out.type == EXA_FLOAT32;
+    float factors[2];
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         int line = first_line_of(0) + first_line() + 8 * r;
         bool exists = line < lines_in(work, item);
@@ -14,7 +15,9 @@ INLINE void store_output(const Work *work, int column, const Sums *sums) {
                                    sum_of_row(sums->rows, r));
         store_line(to.row + column * (wide ? 4 : 2), wide, exists ? work->problem.value_size - column : 0, sums->o,
                    SLICE, r, to.factor);
+        factors[r] = to.factor;
     }
+    if (uniform(item->room) < 0) complete_slice(work, column, sums, factors);
 }
 
 KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {

@@ -4,6 +4,7 @@
 INLINE void store_output(const Work *work, int column, const Sums *sums) {
     const Problem *p = &work->problem;
     const Item *item = &own.item;
+    float factors[2 * FRAGMENTS];
     UNROLLED_FOR (int i = 0; i < 2 * FRAGMENTS; i++) {
         const Softmax *rows = &sums->rows[i / 2];
         int r = i % 2, row = item->first + first_line_of(i / 2) + first_line() + 8 * r;
@@ -19,7 +20,9 @@ INLINE void store_output(const Work *work, int column, const Sums *sums) {
         }
         store_line(element(&p->out, item->batch, item->room, token, column), p->out.type == EXA_FLOAT32,
                    exists ? p->value_size - column : 0, sums->o + i / 2 * SLICE / 2, SLICE, r, factor);
+        factors[i] = factor;
     }
+    if (!work->schedule.part_bits) complete_slice(work, column, sums, factors);
 }
 
 KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {

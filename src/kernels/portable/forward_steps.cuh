@@ -1,7 +1,7 @@
 // The steps of the forward pass and of decoding. Each warp owns a fragment or two of the tile's lines.
 #pragma once
 
-#include "kernels/fragment/finish.cuh"
+#include "kernels/fragment/output.cuh"
 #include "kernels/fragment/scores.cuh"
 #include "kernels/fragment/softmax.cuh"
 #include "kernels/portable/forward_loads.cuh"
@@ -56,31 +56,60 @@ INLINE void make_weights(const Work *work, Step step, uint32_t my_holes, float *
     }
 }
 
-// Sums the values' slice that starts at `column` over the item's keys. A warp that has no lines only loads.
-INLINE void sum_slice(const Work *work, int column, bool has_lines, Sums *sums) {
+// Sums the values' slice that starts at `column` over a segment. Returns the step that follows it.
+INLINE Step sum_segment(const Work *work, int column, bool has_lines, Step step, int *taken, Loads *loads, Sums *sums) {
     const Problem *p = &work->problem;
-    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) sums->rows[f] = Softmax{{-INFINITY, -INFINITY}};
-    clear(sums->o, FRAGMENTS * SLICE / 2);
-    int taken = 0;
-    Step step = next_step(work, &taken);
-    if (!step.flags) return;
-    Loads loads = start_loads(work, step);
-    do {
+    ROLLED_FOR (uint32_t steps = 1;; steps++) {
         float s[FRAGMENTS * SCORES];
         clear(s, FRAGMENTS * SCORES);
         ROLLED_FOR (int done = 0; done < (STREAMS ? p->head_size : 1); done += BAND) {
-            uint32_t stage = await_stage(p, &loads, false);
-            if (STREAMS && done + BAND < p->head_size) load_band(work, &loads, step, done + BAND);
-            else load_slice(work, &loads, step, column);
+            uint32_t stage = await_stage(p, loads, false);
+            if (STREAMS && done + BAND < p->head_size) load_band(work, loads, step, done + BAND);
+            else load_slice(work, loads, step, column);
             if (has_lines) add_scores(s, FRAGMENTS, query_tile(stage), key_tile(stage), p->head_size - done);
         }
-        uint32_t my_holes = read_holes(&step), stage = await_stage(p, &loads, true);
-        Step next = next_step(work, &taken);
-        if (next.flags) load_band(work, &loads, next, 0);
+        uint32_t my_holes = read_holes(&step), stage = await_stage(p, loads, true);
+        Step next = next_step(work, taken);
+        if (next.flags) load_band(work, loads, next, 0);
         if (has_lines) {
             make_weights(work, step, my_holes, s, sums);
             add_weighted_rows(sums->o, FRAGMENTS, s, key_tile(stage), p->value_size - column);
         }
+        if (!next.flags || ends_segment(work, steps, step.first, next.first)) return next;
         step = next;
-    } while (step.flags);
+    }
+}
+
+// Likewise over all of the item's keys. A warp that has no lines only loads.
+INLINE void sum_slice(const Work *work, int column, bool has_lines, Sums *sums) {
+    FoldedRows rows[FRAGMENTS];
+    float4 o[FRAGMENTS][SLICE / 8];
+    int taken = 0;
+    Step step = next_step(work, &taken);
+    Loads loads;
+    if (step.flags) loads = start_loads(work, step);
+    ROLLED_FOR (uint32_t flags = 0;; flags = STEP_RESUMES) {
+        UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) sums->rows[f] = Softmax{{-INFINITY, -INFINITY}};
+        clear(sums->o, FRAGMENTS * SLICE / 2);
+        if (step.flags) step = sum_segment(work, column, has_lines, step, &taken, &loads, sums);
+        if (RARELY(flags || step.flags))
+            UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
+                fold_rows(work, rows + f, flags, &sums->rows[f], NULL);
+                fold_output(rows + f, o[f], flags, sums->o + f * SLICE / 2, SLICE / 2);
+            }
+        if (!step.flags) return;
+    }
+}
+
+// After a slice of a whole tile's output has been stored.
+INLINE void complete_slice(const Work *work, int column, const Sums *sums, const float *factors) {
+    bool lost = false;
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
+        const float *o = sums->o + f * SLICE / 2;
+        if (!FLOAT32 && present(&work->problem.out_rest))
+            store_rest(work, &own.item, first_line_of(f), column, o, SLICE, factors + 2 * f);
+        lost |= needs_rescue(work, o, SLICE / 2, factors + 2 * f);
+    }
+    if (RARELY(lost))
+        rescue_lines(work, &own.item, Range{first_line_of(0), first_line_of(FRAGMENTS)}, Range{column, column + SLICE});
 }

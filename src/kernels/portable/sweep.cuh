@@ -43,7 +43,8 @@ INLINE void sum_slice(const Work *work, bool of_values, int column, float *sums,
     clear(sums, SLICE / 2);
     if (SUMS_BOTH) clear(dv, SLICE / 2);
     if (step.flags) load_bands(stage, factors_of(work, step, false));
-    while (step.flags) {
+    float4 earlier[1 + SUMS_BOTH][SLICE / 8];
+    ROLLED_FOR (uint32_t steps = 1; step.flags; steps++) {
         float s[SCORES], dp[SCORES];
         clear(s, SCORES);
         // One loop serves both products, which halves the code.
@@ -65,6 +66,10 @@ INLINE void sum_slice(const Work *work, bool of_values, int column, float *sums,
         step = next_step(work, &taken);
         if (step.flags) load_bands(stage, factors_of(work, step, false));
         add_weighted_rows(sums, 1, dp, slice, (of_values ? p->value_size : p->head_size) - column);
+        fold_after_step(earlier[0], steps, !step.flags, sums, SLICE / 2);
+        if (SUMS_BOTH) fold_after_step(earlier[SUMS_BOTH], steps, !step.flags, dv, SLICE / 2);
     }
+    note_lost_gradients(work, sums, SLICE / 2);
+    if (SUMS_BOTH) note_lost_gradients(work, dv, SLICE / 2);
     __syncthreads();
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/fragment/blocks.cuh"
 #include "kernels/fragment/claims.cuh"
+#include "kernels/fragment/fold.cuh"
 #include "kernels/fragment/keep.cuh"
 #include "kernels/fragment/reach.cuh"
 #include "kernels/portable/tiles.cuh"

@@ -3,7 +3,6 @@
 
 // These images are launched without overlap.
 INLINE void await_previous_kernel(void) {}
-INLINE void await_previous_kernel_alone(void) {}
 
 INLINE bool elected(void) { return lane() == 0; }
 

@@ -7,12 +7,6 @@ INLINE void await_previous_kernel(void) {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// Likewise, but the next kernel starts only afterwards, and so may read what the predecessor wrote without waiting.
-INLINE void await_previous_kernel_alone(void) {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-}
-
 // True in one lane of a converged warp.
 INLINE bool elected(void) {
     uint32_t chosen;

@@ -1,5 +1,5 @@
-// Looks for what core/faults.h describes, and reports it to the host. Kernels that run anyway call these, on threads
-// that nothing waits for.
+// Looks for what core/faults.h describes, and reports it to the host. Kernels that run anyway call these, on spare
+// threads.
 #pragma once
 
 #include "core/faults.h"
@@ -15,10 +15,10 @@ INLINE void report_fault(Report *report, Fault fault) {
     *(volatile uint32_t *)&report->state = REPORT_WRITTEN;
 }
 
-// The lengths and pages of all sequences, by the first `blocks` of the grid. Spare warps share a sequence's pages.
-INLINE void audit_sequences(const Problem *p, uint32_t blocks) {
-    if (!has_lists(p) || blockIdx.x >= blocks) return;
-    uint32_t threads = blocks * blockDim.x, thread = blockIdx.x * blockDim.x + threadIdx.x;
+// The lengths and pages of all sequences, by some `blocks` of the grid. Spare warps share a sequence's pages.
+INLINE void audit_sequences(const Problem *p, uint32_t block, uint32_t blocks) {
+    if (!has_lists(p)) return;
+    uint32_t threads = blocks * blockDim.x, thread = block * blockDim.x + threadIdx.x;
     Fault fault = {};
     ROLLED_FOR (uint32_t index = thread; index < p->batch && !fault.kind; index += threads)
         fault = judge_sequence(p, index);

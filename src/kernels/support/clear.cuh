@@ -1,4 +1,4 @@
-// Zeroing rows of an output, which is aligned to 16 bytes like all that the kernels write.
+// Zeroing rows of an output, which is aligned to eight elements like all that the kernels write.
 #pragma once
 
 #include "kernels/arguments.h"
@@ -6,7 +6,10 @@
 
 // `threads` threads together zero `count` rows, `stride` elements apart.
 INLINE void clear_rows(const View *view, char *first, int count, int64_t stride, int columns, int thread, int threads) {
-    int bytes = type_bytes(view->type), pieces = columns * bytes / 16;
-    for (int64_t i = thread; i < (int64_t)count * pieces; i += threads)
-        ((uint4 *)(first + i / pieces * stride * bytes))[i % pieces] = make_uint4(0, 0, 0, 0);
+    int bytes = type_bytes(view->type), pieces = columns * bytes / (bytes == 1 ? 8 : 16);
+    for (int64_t i = thread; i < (int64_t)count * pieces; i += threads) {
+        char *row = first + i / pieces * stride * bytes;
+        if (bytes == 1) ((uint2 *)row)[i % pieces] = uint2{};
+        else ((uint4 *)row)[i % pieces] = uint4{};
+    }
 }

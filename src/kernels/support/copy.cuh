@@ -15,8 +15,9 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_copy(const __grid_constant__ Copy 
         int64_t from = index_of(&job.from, batch, head, row, column), to = index_of(&job.to, batch, head, row, column);
         if (is_eight_bit(job.to.type)) {
             UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j++)
-                job.to.data[to + j] =
-                    column + j < job.from_columns ? job.from.data[from + j * job.from.stride[COLUMN]] : 0;
+                if (column + j < job.to_columns)
+                    job.to.data[to + j * job.to.stride[COLUMN]] =
+                        column + j < job.from_columns ? job.from.data[from + j * job.from.stride[COLUMN]] : 0;
             continue;
         }
         float x[COLUMN_MULTIPLE];

@@ -66,7 +66,7 @@ KERNEL __launch_bounds__(SCAN_THREADS) exa_schedule(const __grid_constant__ Sche
     await_previous_kernel();
     if (p->packed) make_rising(p, &job.given_offsets, false);
     if (present(&p->cu_seqlens_k)) make_rising(p, &job.given_offsets_k, true);
-    if (job.audits) audit_sequences(p, 1);
+    if (job.audits) audit_sequences(p, 0, 1);
     for (int i = 0; i < job.count; i++) {
         const Schedule *schedule = &job.schedules[i];
         if (threadIdx.x == 0 && schedule->counter) *schedule->counter = 0;

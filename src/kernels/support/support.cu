@@ -6,6 +6,7 @@
 #include "kernels/support/parts.cuh"
 #include "kernels/support/pieces.cuh"
 #include "kernels/support/quantize.cuh"
+#include "kernels/support/rescue.cuh"
 #include "kernels/support/schedule.cuh"
 #include "kernels/support/slots.cuh"
 #include "kernels/support/unused.cuh"

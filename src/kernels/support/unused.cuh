@@ -3,17 +3,20 @@
 
 #include "kernels/support/clear.cuh"
 
-INLINE bool is_used(const Problem *p, bool of_keys, int batch, int token) {
-    if (p->packed) {
-        if (p->batch == 0) return false;
-        const View *offsets = of_keys ? &p->cu_seqlens_k : &p->cu_seqlens;
-        for (int high = p->batch - 1; batch < high;) {
-            int middle = high - (high - batch) / 2;
-            if (integer_at(offsets, middle, 0) <= token) batch = middle;
-            else high = middle - 1;
-        }
+// The sequence that a token would belong to. There is one.
+INLINE int sequence_of_token(const Problem *p, bool of_keys, int batch, int token) {
+    const View *offsets = of_keys ? &p->cu_seqlens_k : &p->cu_seqlens;
+    for (int high = p->packed ? p->batch - 1 : batch; batch < high;) {
+        int middle = high - (high - batch) / 2;
+        if (integer_at(offsets, middle, 0) <= token) batch = middle;
+        else high = middle - 1;
     }
-    Sequence s = sequence_at(p, batch);
+    return batch;
+}
+
+INLINE bool is_used(const Problem *p, bool of_keys, int batch, int token) {
+    if (p->batch == 0) return false;
+    Sequence s = sequence_at(p, sequence_of_token(p, of_keys, batch, token));
     int row = token - (of_keys ? s.k_start : s.q_start);
     return row >= 0 && row < (of_keys ? s.keys : s.queries);
 }
@@ -42,12 +45,13 @@ INLINE void clear_unused(const Problem *p, bool of_keys) {
                 clear_token(&p->dq, batch, token, p->heads, p->head_size);
             } else {
                 clear_token(&p->out, batch, token, p->heads, p->value_size);
+                if (present(&p->out_rest)) clear_token(&p->out_rest, batch, token, p->heads, p->value_size);
             }
         }
     }
 }
 
-KERNEL __launch_bounds__(SUPPORT_THREADS) exa_clear_unused(const __grid_constant__ Problem p) {
+KERNEL __launch_bounds__(SUPPORT_THREADS, 4) exa_clear_unused(const __grid_constant__ Problem p) {
     await_previous_kernel();
     clear_unused(&p, false);
     if (p.backward) clear_unused(&p, true);

@@ -1,0 +1,46 @@
+// Counts the rows whose LSE is too coarse for the backward pass again; see core/fine_lse.h.
+#ifndef EXA_CPU_KERNEL_RECOUNT_H
+#define EXA_CPU_KERNEL_RECOUNT_H
+
+#include "core/fine_lse.h"
+#include "cpu/kernel/softmax.h"
+#include "cpu/kernel/walk.h"
+
+// A backward panel has one head.
+static float *panel_float(const Panel *panel, const View *view, int32_t row) {
+    return float_at(view, panel->batch, panel->head, panel->first_token + row);
+}
+
+static RowRecord *panel_records(const Walk *walk, const Panel *panel) {
+    return first_record(walk->problem, &walk->task.sequence, panel->batch, panel->head) + panel->first_row;
+}
+
+// Before the task's walk, whose block it uses.
+static void recount_panel(const Job *job, Walk *walk, const Panel *panel) {
+    const Problem *p = walk->problem;
+    bool any = false;
+    for (int32_t row = 0; row < panel->rows; row++) any |= is_coarse(p, *panel_float(panel, &p->lse, row));
+    if (!any) return;
+    Softmax rows;
+    double totals[PANEL_ROWS] = {0};
+    Range keys = panel->seen_by_any;
+    start_softmax(&rows, panel, &p->sinks);
+    load_queries(p, panel, walk->staging);
+    for (int32_t key = block_start(keys.begin); key < keys.end && !is_interrupted(job); key += BLOCK_KEYS) {
+        _Alignas(CACHE_LINE) float peaks[PANEL_ROWS], factors[PANEL_ROWS];
+        open_block(&walk->block, key, keys);
+        if (!find_tile(p, panel, &walk->block, walk->tile)) continue;
+        load_block(walk);
+        memcpy(peaks, rows.peaks, sizeof peaks);
+        score_tile(p, panel, &walk->block, walk->tile, peaks);
+        weigh_scores(&rows, panel, walk->tile, peaks, factors);
+        for (int32_t row = 0; row < panel->rows; row++)
+            totals[row] = totals[row] * factors[row] + rows.totals[row], rows.totals[row] = 0;
+    }
+    for (int32_t row = 0; row < panel->rows; row++) {
+        FineLse counted = {rows.peaks[row], (float)log(totals[row] + rows.totals[row])};
+        panel_records(walk, panel)[row].lse = refine_lse(*panel_float(panel, &p->lse, row), counted, SAME_SCORES_SLACK);
+    }
+}
+
+#endif

@@ -1,0 +1,81 @@
+// The online softmax of a panel's rows, and the fold of its long sums.
+#ifndef EXA_CPU_KERNEL_SOFTMAX_H
+#define EXA_CPU_KERNEL_SOFTMAX_H
+
+#include "cpu/kernel/scores.h"
+
+typedef struct {
+    _Alignas(CACHE_LINE) float peaks[PANEL_ROWS]; // never below -FLT_MAX, so that -inf minus a peak is not NaN
+    float totals[PANEL_ROWS];                     // of exp(score - peak)
+} Softmax;
+
+// A sink is a first score that has no value. `sinks` may be absent.
+static void start_softmax(Softmax *rows, const Panel *panel, const View *sinks) {
+    float scores[PANEL_ROWS];
+    for (int32_t row = 0; row < PANEL_ROWS; row++) scores[row] = -INFINITY;
+    for (int32_t head = 0; present(sinks) && head < panel->heads; head++) {
+        float sink = load_scalar(sinks, 0, panel->head + head);
+        for (int32_t token = 0; token < panel->tokens; token++) scores[head * panel->tokens + token] = sink;
+    }
+    for (int32_t row = 0; row < PANEL_ROWS; row += LANES) {
+        Floats sink = load(scores + row), peak = larger(sink, splat(-FLT_MAX));
+        store(rows->peaks + row, peak);
+        store(rows->totals + row, exponential(sink - peak));
+    }
+}
+
+// Turns the scores into weights under the new peaks, and sets the factors that bring earlier sums under them too.
+static void weigh_scores(Softmax *rows, const Panel *panel, Tile *tile, const float *peaks, float *factors) {
+    for (int32_t row = 0; row < panel->rows; row += LANES) {
+        Floats peak = load(peaks + row), total = splat(0);
+        FOR_KEYS_WITH_BACKLOG(panel, tile, row) {
+            Floats weight = exponential(load(tile->scores + at) - peak);
+            store(tile->scores + at, weight);
+            total += weight;
+        }
+        Floats factor = exponential(load(rows->peaks + row) - peak);
+        store(factors + row, factor);
+        store(rows->totals + row, multiply_add(load(rows->totals + row), factor, total));
+        store(rows->peaks + row, peak);
+    }
+}
+
+// The sums of a panel's earlier segments. These are aligned to key 0, so a row's bits do not depend on its task.
+typedef struct {
+    Softmax rows;
+    float *sums;
+    bool used;
+} Fold;
+
+static bool starts_segment(int32_t first_key) { return first_key % SEGMENT_TERMS == 0; }
+
+// Adds the earlier segments' sums to this one's. `rows` is NULL for sums that are not weighted by a softmax.
+static void unfold(const Fold *fold, const Panel *panel, Softmax *rows, float *sums, int32_t columns) {
+    if (!fold->used) return;
+    _Alignas(CACHE_LINE) float factors[PANEL_ROWS];
+    for (int32_t row = 0; row < PANEL_ROWS; row += LANES) {
+        Floats factor = rows ? exponential(load(fold->rows.peaks + row) - load(rows->peaks + row)) : splat(1);
+        store(factors + row, factor);
+        if (rows)
+            store(rows->totals + row, multiply_add(load(fold->rows.totals + row), factor, load(rows->totals + row)));
+    }
+    bool by_row = rows && panel->narrow;
+    int64_t pitch = by_row ? narrow_pitch(columns) : PANEL_ROWS;
+    for (int64_t at = 0, end = pitch * (by_row ? panel->rows : columns); at < end; at += LANES) {
+        Floats factor = by_row ? splat(factors[at / pitch]) : load(factors + at % pitch);
+        store(sums + at, multiply_add(load(fold->sums + at), factor, load(sums + at)));
+    }
+}
+
+// Ends a segment, and starts the next from zero.
+static void fold_segment(Fold *fold, const Panel *panel, Softmax *rows, float *sums, int32_t columns) {
+    int64_t count = (int64_t)narrow_pitch(columns) * PANEL_ROWS;
+    settle(panel->backlog);
+    unfold(fold, panel, rows, sums, columns);
+    memcpy(fold->sums, sums, (size_t)count * sizeof(float));
+    clear_floats(sums, count);
+    fold->used = true;
+    if (rows) fold->rows = *rows, clear_floats(rows->totals, PANEL_ROWS);
+}
+
+#endif

@@ -1,0 +1,8 @@
+// The sums of rows whose LSE is too coarse for the backward pass.
+#include "kernels/fragment/recount.cuh"
+#include "kernels/hopper/score_tiles.cuh"
+
+KERNEL __launch_bounds__(128) KERNEL_NAME(const __grid_constant__ Arguments a) {
+    Loads loads = start_loads(&a);
+    recount_tiles(&a.work, &loads);
+}

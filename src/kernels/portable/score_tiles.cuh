@@ -1,0 +1,26 @@
+// A tile of scores at any head size.
+#pragma once
+
+#include "kernels/fragment/score_tiles.cuh"
+#include "kernels/portable/stream.cuh"
+
+struct Loads {
+    uint32_t stage;
+};
+
+// Of the scores, or of dP if `second`.
+INLINE Bands factors_of(const Work *work, Corner at, bool second) {
+    const Problem *p = &work->problem;
+    return Bands{from_row(query_rows(p, at.sequence, at.batch, at.head, second), at.row),
+                 from_row(key_rows(p, at.sequence, at.batch, at.head / work->group, second), at.key)};
+}
+
+INLINE void load_score_tile(const Work *work, Corner tile, Loads *loads, bool) {
+    load_bands(loads->stage, factors_of(work, tile, false));
+}
+
+INLINE void multiply_score_tile(const Work *work, Corner tile, Loads *loads, float *s, float *dp) {
+    stream_scores(s, &loads->stage, factors_of(work, tile, false), dp ? factors_of(work, tile, true) : Bands{});
+    if (dp) stream_scores(dp, &loads->stage, factors_of(work, tile, true), Bands{});
+    await_tiles();
+}
