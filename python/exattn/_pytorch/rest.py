@@ -13,7 +13,7 @@ _FIRST_WORD = 4  # so that the rest is aligned
 
 
 def word_type() -> torch.dtype:
-    """A search for NaNs would find some among such floats. But torch.func can neither map nor derive a view of integers."""
+    """A search for NaNs would find some among floats. But torch.func can neither map nor derive a view of integers."""
     return torch.float32 if torch._C._are_functorch_transforms_active() else torch.int32
 
 
