@@ -224,6 +224,7 @@ static void expect_backward_rows(const Walk *walk, const Panel *panel) {
     expect_panel(unstarted, &p->q, p->head_size);
     expect_panel(unstarted, &p->d_out, p->value_size);
     expect_panel(unstarted, &p->out, p->value_size);
+    if (present(&p->out_rest)) expect_panel(unstarted, &p->out_rest, p->value_size);
 }
 
 static void backward_task(const void *argument, int64_t index, int32_t worker) {
