@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import exattn
-from exattn._framework import Array
+from exattn._frameworks.base import Array
 
 _SHAPE = (1, 2, 200, 64)  # (batch, heads, tokens, head size), with tokens that end inside a tile
 _OPTIONS: dict[str, Any] = {"causal": True, "layout": "bhsd"}

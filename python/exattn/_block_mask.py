@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from exattn import _native
-from exattn._framework import Array, Framework, Problem, framework_of, named_framework
+from exattn._frameworks.base import Array, Framework, Problem
+from exattn._frameworks.registry import framework_of, named_framework
 
 
 def _readable(array: Array, name: str) -> tuple[Framework, Array]:
@@ -42,10 +43,10 @@ class BlockMask:
     @classmethod
     def from_dense(cls, mask: Array) -> Self:
         """From a boolean ([[batch,] heads,] queries, keys) array, on its device. True keeps."""
-        from exattn import _tiling
+        from exattn._masks import tiling
 
         framework, mask = _readable(mask, "mask")
-        tiles, bits = _tiling.cut(framework, _tiling.four_axes(mask, "mask"))
+        tiles, bits = tiling.cut(framework, tiling.four_axes(mask, "mask"))
         return cls(mask.shape[-2], mask.shape[-1], tiles, bits)
 
     @classmethod
@@ -56,9 +57,9 @@ class BlockMask:
 
         `block_size` is any size, or (queries, keys). Give `queries` and `keys` if the last blocks are cut short.
         """
-        from exattn import _tiling
+        from exattn._masks import tiling
 
-        return cls(*_tiling.from_blocks(*_readable(blocks, "blocks"), block_size, queries, keys))
+        return cls(*tiling.from_blocks(*_readable(blocks, "blocks"), block_size, queries, keys))
 
     @classmethod
     def from_function(
@@ -76,10 +77,10 @@ class BlockMask:
         It is called on a few tiles at a time, so no dense mask is made. It gets NumPy arrays or, if a `device` is
         named, PyTorch tensors on that device. A `batch` or `heads` of 1 broadcasts, unless `keeps` reads that index.
         """
-        from exattn import _tiling
+        from exattn._masks import tiling
 
         framework = named_framework("numpy" if device is None else "torch")
-        return cls._of(*_tiling.from_function(framework, device, keeps, (batch, heads, queries, keys)))
+        return cls._of(*tiling.from_function(framework, device, keeps, (batch, heads, queries, keys)))
 
     @classmethod
     def from_flex(cls, block_mask: Any, *, batch: int | None = None, heads: int | None = None) -> Self:
@@ -87,9 +88,9 @@ class BlockMask:
 
         Give `batch` or `heads` if its tables broadcast along that axis while `mask_mod` reads its index.
         """
-        from exattn import _flex
+        from exattn._masks import flex
 
-        return cls._of(*_flex.from_flex(block_mask, batch, heads))
+        return cls._of(*flex.from_flex(block_mask, batch, heads))
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

@@ -3,7 +3,8 @@
 from typing import Any, Literal
 
 from exattn import _native
-from exattn._framework import Array, framework_of, plain_number
+from exattn._frameworks.base import Array, plain_number
+from exattn._frameworks.registry import framework_of
 from exattn._problem import layout_number, refuse_gradients, scale_fields
 
 _EIGHT_BITS = ("float8_e4m3fn", "float8_e5m2", "int8")

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from exattn import _native, _operators
-from exattn._framework import Array, Arrays, framework_of
-from exattn._outline import Outlines, TypeName, is_shape, outline_arguments
+from exattn._frameworks.base import Array, Arrays
+from exattn._frameworks.outline import Outlines, TypeName, is_shape, outline_arguments
+from exattn._frameworks.registry import framework_of
 from exattn._problem import normalise
 
 _PREFIXES = ("n", "u", "m", "", "k", "M", "G", "T", "P", "E")

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from exattn import _native, _operators
 from exattn._block_mask import BlockMask
-from exattn._framework import Array, framework_of
+from exattn._frameworks.base import Array
+from exattn._frameworks.registry import framework_of
 from exattn._problem import common_fields, layout_number, normalise
 
 

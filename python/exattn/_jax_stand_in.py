@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from exattn._framework import Array
+from exattn._frameworks.base import Array
 from exattn._interface import attention
 
 _HIDDEN = -0.7 * float(jnp.finfo(jnp.float32).max)  # the score that JAX gives a key that a row does not see

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from exattn import _native
-from exattn._framework import Array, Arrays, Framework, Problem
+from exattn._frameworks.base import Array, Arrays, Framework, Problem
 
 GRADIENT_OF = {"q": "dq", "k": "dk", "v": "dv", "bias": "d_bias", "sinks": "d_sinks"}
 

@@ -6,7 +6,7 @@ from typing import Any, Never
 
 from exattn import _native
 from exattn._block_mask import BlockMask, block_mask_fields
-from exattn._framework import Array, Arrays, Framework, Problem, plain_number
+from exattn._frameworks.base import Array, Arrays, Framework, Problem, plain_number
 
 
 def layout_number(layout: str) -> int:

@@ -4,7 +4,7 @@ import math
 import operator
 from typing import Any, Literal
 
-from exattn._framework import Array, refuse_masked, require
+from exattn._frameworks.base import Array, refuse_masked, require
 
 require("jax", __name__)
 
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exattn._jax import constant
+from exattn._frameworks.jax.framework import constant
 from exattn._jax_stand_in import attend
 
 __all__ = ["dot_product_attention"]

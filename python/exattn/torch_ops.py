@@ -11,11 +11,11 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from exattn import _native, _operators
-from exattn._framework import named_framework
-from exattn._pytorch import autograd, flops, rest, writes
-from exattn._pytorch.autocast import autocast
-from exattn._pytorch.schemas import APPENDED, BACKWARD, FORWARD, as_problem, library, ops
-from exattn._pytorch.vmap import map_as_batch, map_in_turn
+from exattn._frameworks.pytorch import autograd, flops, rest, writes
+from exattn._frameworks.pytorch.autocast import autocast
+from exattn._frameworks.pytorch.schemas import APPENDED, BACKWARD, FORWARD, as_problem, library, ops
+from exattn._frameworks.pytorch.vmap import map_as_batch, map_in_turn
+from exattn._frameworks.registry import named_framework
 
 __all__: list[str] = []
 

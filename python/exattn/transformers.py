@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from exattn._framework import require
+from exattn._frameworks.base import require
 from exattn._interface import attention
 
 require("torch", __name__)

@@ -15,7 +15,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from exattn import _native, _numpy, _torch
+from exattn import _native
+from exattn._frameworks.numpy import FRAMEWORK as NUMPY
+from exattn._frameworks.pytorch.framework import FRAMEWORK as TORCH
 
 PAIRED = ("amx", "avx512_bf16")  # they take bfloat16 alone, and leave other types to avx512
 INSTRUCTION_SETS = (
@@ -39,8 +41,8 @@ class Backend:
     def activate(self, monkeypatch):
         for function in ("attend", "explain", "merge", "build_block_mask", "append", "quantize", "check"):
             monkeypatch.setattr(_native, function, getattr(self.extension, function))
-        monkeypatch.setattr(_numpy.FRAMEWORK, "handle", self.extension.numpy_framework(np.ndarray))
-        monkeypatch.setattr(_torch.FRAMEWORK, "handle", self.extension.torch_framework(torch.Tensor))
+        monkeypatch.setattr(NUMPY, "handle", self.extension.numpy_framework(np.ndarray))
+        monkeypatch.setattr(TORCH, "handle", self.extension.torch_framework(torch.Tensor))
 
 
 def collect_reports(patch):

@@ -5,7 +5,9 @@ import math
 import numpy as np
 import torch
 
-from exattn import _framework, _numpy, _torch
+from exattn._frameworks import base
+from exattn._frameworks.numpy import FRAMEWORK as NUMPY
+from exattn._frameworks.pytorch.framework import FRAMEWORK as TORCH
 
 ZONE = 4096  # bytes on each side
 POISON = 0xFF  # NaN in every floating type, and -1 in every integer
@@ -34,7 +36,7 @@ class Guards:
 
     def install(self, monkeypatch):
         """Takes over every result and workspace that exattn allocates."""
-        torch_like, numpy_like = _torch.FRAMEWORK.empty_like, _numpy.FRAMEWORK.empty_like
+        torch_like, numpy_like = TORCH.empty_like, NUMPY.empty_like
 
         def guarded_like(like):
             return self.allocate(like.shape, torch_like(like).stride(), like.dtype, like.device)
@@ -43,12 +45,12 @@ class Guards:
             array[...] = -1 if array.dtype.kind in "iub" else np.nan
             return array
 
-        monkeypatch.setattr(_framework, "_MOST_KEPT_WORDS", 0)
-        monkeypatch.setattr(_torch.FRAMEWORK, "empty", self.empty)
-        monkeypatch.setattr(_torch.FRAMEWORK, "empty_output", lambda q: self.empty(q, q.shape, q.dtype))
-        monkeypatch.setattr(_torch.FRAMEWORK, "empty_like", guarded_like)
-        monkeypatch.setattr(_numpy.FRAMEWORK, "empty", lambda like, shape, dtype: poisoned(np.empty(shape, dtype)))
-        monkeypatch.setattr(_numpy.FRAMEWORK, "empty_like", lambda like: poisoned(numpy_like(like)))
+        monkeypatch.setattr(base, "_MOST_KEPT_WORDS", 0)
+        monkeypatch.setattr(TORCH, "empty", self.empty)
+        monkeypatch.setattr(TORCH, "empty_output", lambda q: self.empty(q, q.shape, q.dtype))
+        monkeypatch.setattr(TORCH, "empty_like", guarded_like)
+        monkeypatch.setattr(NUMPY, "empty", lambda like, shape, dtype: poisoned(np.empty(shape, dtype)))
+        monkeypatch.setattr(NUMPY, "empty_like", lambda like: poisoned(numpy_like(like)))
 
     def check(self):
         zones, self.zones = self.zones, []

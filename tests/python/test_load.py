@@ -13,7 +13,8 @@ import torch
 import exattn
 from cases import Case, build
 from checking import assert_same_bits, integers, normal, run
-from exattn import _framework, _torch
+from exattn._frameworks import base
+from exattn._frameworks.pytorch.framework import FRAMEWORK as TORCH
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
 
@@ -87,9 +88,9 @@ def fail_allocation(monkeypatch, failing):
 
         return attempt
 
-    monkeypatch.setattr(_framework, "_MOST_KEPT_WORDS", 0)
+    monkeypatch.setattr(base, "_MOST_KEPT_WORDS", 0)
     for name in ("empty", "empty_like", "empty_output"):
-        monkeypatch.setattr(_torch.FRAMEWORK, name, unreliable(getattr(_torch.FRAMEWORK, name)))
+        monkeypatch.setattr(TORCH, name, unreliable(getattr(TORCH, name)))
 
 
 def test_each_allocation_may_fail(backend, monkeypatch):

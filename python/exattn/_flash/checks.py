@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exattn._framework import plain_number
+from exattn._frameworks.base import plain_number
 
 
 def number(name: str, value: Any, kind: type = float) -> Any:

@@ -1,6 +1,6 @@
 """Attention over a sequence that is split among the ranks of a torch.distributed group."""
 
-from exattn._framework import require
+from exattn._frameworks.base import require
 
 require("torch", __name__)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import exattn
-from exattn._pytorch.autocast import lowered
-from exattn._pytorch.autograd import refuse_trained_slopes
+from exattn._frameworks.pytorch.autocast import lowered
+from exattn._frameworks.pytorch.autograd import refuse_trained_slopes
 from exattn.distributed._agreement import Description
 
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(exattn.attention).parameters.items()}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exattn._pytorch.autograd import refuse_second_derivative
+from exattn._frameworks.pytorch.autograd import refuse_second_derivative
 from exattn.distributed._arguments import Options
 from exattn.distributed._peers import Peers
 from exattn.distributed._sharding import Sharding

@@ -1,6 +1,6 @@
 """Stands in for the package flash_attn (FlashAttention-2), on the CPU too."""
 
-from exattn._framework import require
+from exattn._frameworks.base import require
 
 require("torch", __name__)
 

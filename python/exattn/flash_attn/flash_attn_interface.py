@@ -18,7 +18,7 @@ from exattn._flash.options import Options, alignment, key_range, score_options
 from exattn._flash.rotary import Rotary
 from exattn._flash.sizes import attend
 from exattn._flash.weights import signed_weights
-from exattn._framework import framework_of
+from exattn._frameworks.registry import framework_of
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 

@@ -1,6 +1,6 @@
 """Stands in for FlashAttention-3's flash_attn_interface, on the CPU too."""
 
-from exattn._framework import require
+from exattn._frameworks.base import require
 
 require("torch", __name__)
 

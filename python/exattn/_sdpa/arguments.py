@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from exattn._frameworks.pytorch.framework import FRAMEWORK
+from exattn._frameworks.pytorch.symbolic import known
 from exattn._interface import attention
 from exattn._problem import common_fields
-from exattn._pytorch import sdpa_axes, sdpa_shards
-from exattn._pytorch.symbolic import known
-from exattn._torch import FRAMEWORK
+from exattn._sdpa import axes, shards
 
 
 def refuse_context_parallel() -> None:
@@ -54,9 +54,9 @@ def attend(
             if causal:
                 raise ValueError("is_causal is True, but attn_mask is a CausalBias; give one of them")
             causal, offset, mask = True, _causal_offset(mask, query, key), None
-        if any(map(sdpa_shards.is_dtensor, tensors.values())):
+        if any(map(shards.is_dtensor, tensors.values())):
             local = partial(_attend_locally, dropout, causal, offset, scale, enable_gqa)
-            return sdpa_shards.on_shards(local, query, key, value, mask, enable_gqa)
+            return shards.on_shards(local, query, key, value, mask, enable_gqa)
     return _attend_locally(dropout, causal, offset, scale, enable_gqa, query, key, value, mask)
 
 
@@ -74,9 +74,9 @@ def _attend_locally(
     if query.is_nested or key.is_nested or value.is_nested:
         raise NotImplementedError("query, key or value is a nested tensor; use exattn.attention with cu_seqlens")
     q, k, v = query.shape, key.shape, value.shape
-    if not sdpa_axes.are_plain(q, k, v, enable_gqa):
+    if not axes.are_plain(q, k, v, enable_gqa):
         joined = partial(_attend_locally, dropout, causal, offset, scale, True)
-        return sdpa_axes.in_four_axes(joined, query, key, value, mask, enable_gqa)
+        return axes.in_four_axes(joined, query, key, value, mask, enable_gqa)
     if q[3] == 0 or v[3] == 0:  # the kernels take no empty head, and a column of zeros changes nothing
         query, key, value = functional.pad(query, (0, 1)), functional.pad(key, (0, 1)), functional.pad(value, (0, 1))
         return _attend_locally(dropout, causal, offset, scale, enable_gqa, query, key, value, mask)[..., :-1]

@@ -14,10 +14,10 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from exattn import _operators
-from exattn._framework import Problem
-from exattn._pytorch import rest
-from exattn._pytorch.schemas import BACKWARD, OPTIONS, as_arguments, as_problem, ops
-from exattn._pytorch.seeds import keep_seed
+from exattn._frameworks.base import Problem
+from exattn._frameworks.pytorch import rest
+from exattn._frameworks.pytorch.schemas import BACKWARD, OPTIONS, as_arguments, as_problem, ops
+from exattn._frameworks.pytorch.seeds import keep_seed
 
 
 def refuse_trained_slopes(problem: Problem) -> None:

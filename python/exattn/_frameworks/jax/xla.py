@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
-from exattn import _batching, _native, _operators
-from exattn._framework import Array, Framework, Problem, named_framework
+from exattn import _native, _operators
+from exattn._frameworks import batching
+from exattn._frameworks.base import Array, Framework, Problem
+from exattn._frameworks.registry import named_framework
 
 Scalars: TypeAlias = tuple[tuple[str, int | float], ...]
 
@@ -86,11 +88,11 @@ def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Probl
         arrays, first = arrays | mapped, next(iter(given.values()))
         # The gradients of a bias and of sinks are sums over the batch.
         sums = wanted and "d_out" in arrays
-        folded = None if sums else _batching.fold(framework, arrays | dict(scalars), mapped, size)
+        folded = None if sums else batching.fold(framework, arrays | dict(scalars), mapped, size)
         if folded is None:
             results = jax.lax.map(lambda one: call(arrays | one), mapped)
         else:
-            results = jax.tree.map(partial(_batching.unfold, size=size), call({n: folded[n] for n in arrays}))
+            results = jax.tree.map(partial(batching.unfold, size=size), call({n: folded[n] for n in arrays}))
         results = {name: _sharded(array, first, _spec(first)[:1]) for name, array in results.items()}
         return results, dict.fromkeys(results, True)
 

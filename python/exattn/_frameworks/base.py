@@ -1,4 +1,4 @@
-"""What exattn needs from an array library, and which library an array belongs to."""
+"""What exattn needs from an array library."""
 
 import importlib
 import re
@@ -13,7 +13,6 @@ from exattn import _native
 Array: TypeAlias = Any  # naming the frameworks' types would import them
 Problem: TypeAlias = dict[str, Any]  # keyed by the names of the C structs' fields; what is left out keeps its default
 
-_ARRAY_TYPES = {"torch": "Tensor", "numpy": "ndarray", "jax": "Array"}
 _OLDEST = {"torch": ("PyTorch", [2, 11]), "jax": ("JAX", [0, 10]), "transformers": ("Transformers", [5, 17])}
 _MOST_KEPT_WORDS = 2**24
 _KEYWORDS = {
@@ -108,9 +107,6 @@ class Framework(Arrays):
         """Takes a NumPy array or one of the framework's own."""
 
 
-_by_type: dict[type, Framework] = {}
-
-
 def require(package: str, user: str) -> None:
     """Imports a package, or says what to install."""
     title, oldest = _OLDEST[package]
@@ -136,38 +132,3 @@ def refuse_masked(value: object, name: str) -> None:
             f"{_KEYWORDS.get(name, name)} is a masked array, whose mask would be ignored; pass a plain array, such as "
             "its filled(), and hide keys with a boolean mask="
         )
-
-
-def named_framework(package: str) -> Framework:
-    # Import statements, because torch.compile runs those as it traces, but cannot follow importlib.
-    if package == "torch":
-        from exattn._torch import FRAMEWORK as TORCH
-
-        return TORCH
-    if package == "jax":
-        from exattn._jax import FRAMEWORK as JAX
-
-        return JAX
-    from exattn._numpy import FRAMEWORK as NUMPY
-
-    return NUMPY
-
-
-def framework_of(array: Array, name: str) -> Framework:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(array, torch.Tensor):
-        return named_framework("torch")  # or each change to the table would make it compile again
-    return _by_type.get(type(array)) or _recognise(array, name)
-
-
-def _recognise(array: Array, name: str) -> Framework:
-    kind = type(array)
-    refuse_masked(array, name)
-    for package, array_type in _ARRAY_TYPES.items():
-        if package in sys.modules and isinstance(array, getattr(sys.modules[package], array_type)):
-            return _by_type.setdefault(kind, named_framework(package))
-    if hasattr(kind, "__dlpack__"):
-        from exattn._dlpack import DLPack
-
-        return DLPack(array, name)
-    raise TypeError(f"{name} must be a NumPy array or a PyTorch tensor, or of JAX or DLPack, not {kind.__name__}")

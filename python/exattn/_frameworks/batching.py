@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from exattn._framework import Array, Framework, Problem
+from exattn._frameworks.base import Array, Framework, Problem
 
 # The rank of each field whose first axis is the batch.
 _WHOLE = {"q": 4, "k": 4, "v": 4, "out": 4, "out_rest": 4, "d_out": 4, "lse": 3, "d_lse": 3}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exattn._pytorch.sdpa_axes import Attend, check_mask, leading_shape
+from exattn._sdpa.axes import Attend, check_mask, leading_shape
 
 
 def is_dtensor(x: object) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from exattn._framework import Array
+from exattn._frameworks.base import Array, require
 
 
 def scaled_dot_product_attention(
@@ -19,16 +19,17 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Any:
     """torch.nn.functional.scaled_dot_product_attention, with its shapes, broadcasting and top-left causal mask."""
-    import exattn._pytorch.sdpa as sdpa
+    import exattn._sdpa.arguments as arguments
 
-    sdpa.refuse_context_parallel()
-    return sdpa.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    arguments.refuse_context_parallel()
+    return arguments.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 @contextlib.contextmanager
 def replace_sdpa() -> Iterator[None]:
     """While it is open, exattn takes every call of PyTorch's scaled_dot_product_attention that it can serve."""
-    from exattn._pytorch.replacement import block
+    require("torch", "exattn.replace_sdpa")
+    from exattn._sdpa.replacement import block
 
     with block():
         yield

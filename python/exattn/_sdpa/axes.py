@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from torch import Size, Tensor
 
-from exattn._pytorch.symbolic import known
+from exattn._frameworks.pytorch.symbolic import known
 
 Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of query, key, value and mask
 

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from exattn._framework import Array, Framework, Problem, named_framework, refuse_masked, require
-
-require("jax", "exattn")
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from exattn import _native, _operators, _xla
+from exattn import _native, _operators
+from exattn._frameworks.base import Array, Framework, Problem, refuse_masked
+from exattn._frameworks.jax import xla
+from exattn._frameworks.registry import named_framework
 
 
 def _seed_words(seed: Array) -> Array:
@@ -72,7 +71,7 @@ class JAX(Framework):
             shapes["block_mask.bits"] = np.empty(arrays["block_mask.bits"].shape, np.int32)
         _operators.add_results(self, shapes, with_lse=True)
         _native.explain(named_framework("numpy").handle, shapes)  # raises now what XLA would report only as it runs
-        results: tuple[Array, Array] = _xla.attention(_xla.hashable(scalars), bool(return_lse), arrays)
+        results: tuple[Array, Array] = xla.attention(xla.hashable(scalars), bool(return_lse), arrays)
         return results
 
     def backward(self, problem: Problem) -> NoReturn:

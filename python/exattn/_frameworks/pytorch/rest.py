@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from exattn import _native, _operators
-from exattn._framework import Problem
+from exattn._frameworks.base import Problem
 
 _FIRST_WORD = 4  # so that the rest is aligned
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from exattn import _native
-from exattn._framework import Array, Framework, refuse_masked
+from exattn._frameworks.base import Array, Framework, refuse_masked
 from exattn._native import MASK_TILE, TILE_EMPTY, TILE_FULL
 
 Shape: TypeAlias = tuple[int, int, int, int]  # batch, heads, queries, keys

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from exattn import _native, _operators
-from exattn._framework import Array, Problem, refuse_masked
-from exattn._untraced import Untraced
+from exattn._frameworks.base import Array, Problem, refuse_masked
+from exattn._frameworks.untraced import Untraced
 
 _PLAIN_TYPES = frozenset((np.ndarray, int, float, type(None)))
 

@@ -8,8 +8,9 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from exattn import _native, _tiling
-from exattn._torch import FRAMEWORK
+from exattn import _native
+from exattn._frameworks.pytorch.framework import FRAMEWORK
+from exattn._masks import tiling
 
 
 def _mark(states: Tensor, counts: Tensor, indices: Tensor, state: int) -> None:
@@ -44,30 +45,30 @@ def _axes_read(flex: BlockMask) -> set[int]:
 
 def _states(flex: BlockMask) -> Tensor:
     (queries, keys), (height, width) = flex.seq_lengths, flex.BLOCK_SIZE
-    indices = _tiling.four_axes(flex.kv_indices, "block_mask.kv_indices")
+    indices = tiling.four_axes(flex.kv_indices, "block_mask.kv_indices")
     rows, columns = -(-queries // height), -(-keys // width)
     states: Tensor = indices.new_zeros((*indices.shape[:3], max(columns, indices.shape[3])), dtype=torch.uint8)
-    _mark(states, flex.kv_num_blocks, indices, _tiling.PARTIAL)
+    _mark(states, flex.kv_num_blocks, indices, tiling.PARTIAL)
     if flex.full_kv_num_blocks is not None:
-        full = _tiling.four_axes(flex.full_kv_indices, "block_mask.full_kv_indices")
-        _mark(states, flex.full_kv_num_blocks, full, _tiling.FULL)
+        full = tiling.four_axes(flex.full_kv_indices, "block_mask.full_kv_indices")
+        _mark(states, flex.full_kv_num_blocks, full, tiling.FULL)
     return states[:, :, :rows, :columns]
 
 
 def _size(name: str, given: int | None, own: int) -> int:
-    if given is not None and own not in (1, _tiling.count(given, name, 1)):
+    if given is not None and own not in (1, tiling.count(given, name, 1)):
         raise ValueError(f"{name} is {given}; it must be {own}, as in block_mask, or be left out")
     return own if given is None else given
 
 
-def from_flex(flex: BlockMask, batch: int | None, heads: int | None) -> tuple[_tiling.Tiled, _tiling.Axes]:
+def from_flex(flex: BlockMask, batch: int | None, heads: int | None) -> tuple[tiling.Tiled, tiling.Axes]:
     """Also gives the axes of size 1 whose index mask_mod reads."""
     if not isinstance(flex, BlockMask):
         raise TypeError(f"block_mask must be FlexAttention's BlockMask, not {type(flex).__name__}")
     lengths, (height, width), device = flex.seq_lengths, flex.BLOCK_SIZE, flex.kv_indices.device
-    own = _tiling.four_axes(flex.kv_indices, "block_mask.kv_indices").shape[:2]
+    own = tiling.four_axes(flex.kv_indices, "block_mask.kv_indices").shape[:2]
     sizes = _size("batch", batch, own[0]), _size("heads", heads, own[1])
-    _tiling.refuse_past_limits(*sizes, *lengths)
+    tiling.refuse_past_limits(*sizes, *lengths)
     states, read = _states(flex).expand(*sizes, -1, -1), _axes_read(flex) if all(lengths) else set()
 
     # A mask_mod is written for scalars: map it over keys, then rows, then tiles.
@@ -79,15 +80,15 @@ def from_flex(flex: BlockMask, batch: int | None, heads: int | None) -> tuple[_t
 
     def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         state = states[batch, head, query // height, key // width]
-        return torch.where(state == _tiling.PARTIAL, mask_mod(batch, head, query, key), state == _tiling.FULL)
+        return torch.where(state == tiling.PARTIAL, mask_mod(batch, head, query, key), state == tiling.FULL)
 
-    def tiled(function: _tiling.Keeps, table: Tensor) -> _tiling.Tiled:
-        return _tiling.from_states(FRAMEWORK, device, FRAMEWORK.to_numpy(table), (height, width), lengths, function)
+    def tiled(function: tiling.Keeps, table: Tensor) -> tiling.Tiled:
+        return tiling.from_states(FRAMEWORK, device, FRAMEWORK.to_numpy(table), (height, width), lengths, function)
 
     bound = tuple(axis for axis in read if sizes[axis] == 1)
     if any(own[axis] < sizes[axis] for axis in read):
         # Tables that only sum up mask_mod at index 0, as create_block_mask's do, say nothing of other indices.
-        unknown = torch.full_like(states, _tiling.PARTIAL)
+        unknown = torch.full_like(states, tiling.PARTIAL)
         differences = tiled(lambda *indices: keeps(*indices) != mask_mod(*indices), unknown[: own[0], : own[1]])
         if (differences[2] == _native.TILE_EMPTY).all():
             return tiled(mask_mod, unknown), bound

@@ -23,8 +23,8 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import linear
 
 from exattn._explain import explain
-from exattn._pytorch import sdpa, sdpa_axes, sdpa_shards
-from exattn._pytorch.symbolic import known
+from exattn._frameworks.pytorch.symbolic import known
+from exattn._sdpa import arguments, axes, shards
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _MULTI_HEAD = torch.ops.aten._native_multi_head_attention.default
@@ -103,7 +103,7 @@ def _needs_plain_operators(query: Tensor) -> bool:
 def _is_readable(x: Tensor, query: Tensor) -> bool:
     """Other subclasses may know PyTorch's operators alone."""
     is_plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ or isinstance(x, FakeTensor | FunctionalTensor)
-    return (is_plain or sdpa_shards.is_dtensor(x)) and x.device == query.device and not x.is_neg()
+    return (is_plain or shards.is_dtensor(x)) and x.device == query.device and not x.is_neg()
 
 
 @functools.cache
@@ -121,10 +121,8 @@ def _has_kernel(device: torch.device, dtype: torch.dtype, head_size: int, value_
 def _shapes_agree(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
     q, k, v = query.shape, key.shape, value.shape
     try:
-        is_plain = sdpa_axes.are_plain(q, k, v, False)
-        sdpa_axes.check_mask(
-            mask, (*(q[:2] if is_plain else sdpa_axes.leading_shape(q, k, v, enable_gqa)), q[-2], k[-2])
-        )
+        is_plain = axes.are_plain(q, k, v, False)
+        axes.check_mask(mask, (*(q[:2] if is_plain else axes.leading_shape(q, k, v, enable_gqa)), q[-2], k[-2]))
     except ValueError:
         return False
     return not known((q[-1] != k[-1]) | (k[-2] != v[-2]))
@@ -150,7 +148,7 @@ def _serves(
         and not _needs_plain_operators(query)
         and all(_is_readable(x, query) for x in tensors)
         and _shapes_agree(query, key, value, mask, enable_gqa)
-        and not (any(map(sdpa_shards.is_dtensor, tensors)) and sdpa_shards.obstacle(query, key, value, mask))
+        and not (any(map(shards.is_dtensor, tensors)) and shards.obstacle(query, key, value, mask))
         and _has_kernel(query.device, query.dtype, int(query.shape[-1]), int(value.shape[-1]))
     )
 
@@ -167,19 +165,19 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     if _is_inside(query, dropout_p) and _serves(query, key, value, attn_mask, dropout_p, scale, enable_gqa):
-        return sdpa.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return arguments.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return _SDPA.decompose(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
-def _multi_head_attention(keys: Any, *arguments: Any) -> Any:
+def _multi_head_attention(keys: Any, *given: Any) -> Any:
     """The fused inference path of nn.MultiheadAttention, which would not call the function.
 
     PyTorch has a switch for that path, but turning it off fails a thread that is midway through nn.TransformerEncoder.
     """
-    query, key, value, _, heads, in_weight, in_bias, out_weight, out_bias, *rest = arguments
+    query, key, value, _, heads, in_weight, in_bias, out_weight, out_bias, *rest = given
     mask, need_weights, _, mask_type = rest + [None, True, True, None][len(rest) :]  # the defaults are left out
     if not _blocks or need_weights or query.is_nested or not (query.is_cpu or query.is_cuda):
-        return _MULTI_HEAD.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *arguments)
+        return _MULTI_HEAD.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *given)
     if mask is not None:  # True hides, and a mask of type 1 is (batch, keys)
         mask = ~mask if mask.dtype == torch.bool else mask
         mask = mask[:, None, None] if mask_type == 1 and mask.ndim == 2 else mask

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from exattn import _native
-from exattn._framework import Problem
-from exattn._pytorch.schemas import BACKWARD, as_problem, ops
+from exattn._frameworks.base import Problem
+from exattn._frameworks.pytorch.schemas import BACKWARD, as_problem, ops
 
 
 def _pairs(problem: Problem) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from exattn._framework import Problem, plain_number
+from exattn._frameworks.base import Problem, plain_number
 
 # The C interface's fields, each with its type and its default. Saved programs hold them, so only add at the end.
 OPTIONS: dict[str, tuple[str, Any]] = {

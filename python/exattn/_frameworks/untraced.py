@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from exattn import _operators
-from exattn._framework import Array, Framework, Problem
+from exattn._frameworks.base import Array, Framework, Problem
 
 
 class Untraced(Framework):

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from exattn import _native
-from exattn._framework import Array
-from exattn._untraced import Untraced
+from exattn._frameworks.base import Array
+from exattn._frameworks.untraced import Untraced
 
 _CUDA_DEVICES = (2, 13)  # DLPack's numbers for device memory and managed memory
 _DEFAULT_STREAM = 1  # CUDA's legacy one, as DLPack and the driver both write it

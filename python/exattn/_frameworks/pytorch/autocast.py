@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from exattn import _native
-from exattn._framework import Problem
-from exattn._pytorch.schemas import as_arguments, as_problem, ops
-from exattn._pytorch.symbolic import known
+from exattn._frameworks.base import Problem
+from exattn._frameworks.pytorch.schemas import as_arguments, as_problem, ops
+from exattn._frameworks.pytorch.symbolic import known
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FEW_QUERIES = 48  # for each sequence; up to so many, the kernels take longer keys for a cache

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from exattn import _native, _operators
-from exattn._framework import Problem
-from exattn._outline import Outline, Outlines, TypeName
+from exattn._frameworks.base import Problem
+from exattn._frameworks.outline import Outline, Outlines, TypeName
 
 
 def check(problem: Problem) -> None:

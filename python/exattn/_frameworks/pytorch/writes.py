@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import PythonFunctionalizeAPI
 
-from exattn._pytorch.schemas import APPENDED, CACHED, ops
+from exattn._frameworks.pytorch.schemas import APPENDED, CACHED, ops
 
 _OWNERS = len(CACHED)
 

@@ -12,11 +12,11 @@ from torch.nn import Parameter
 
 import exattn.torch_ops  # noqa: F401 (registers the kernels)
 from exattn import _native, _operators
-from exattn._framework import Array, Framework, Problem
+from exattn._frameworks.base import Array, Framework, Problem
+from exattn._frameworks.pytorch import autograd, meta
+from exattn._frameworks.pytorch.autocast import lowered, reading_type
+from exattn._frameworks.pytorch.schemas import APPENDED, as_arguments, ops
 from exattn._problem import refuse_serving_gradients
-from exattn._pytorch import autograd, meta
-from exattn._pytorch.autocast import lowered, reading_type
-from exattn._pytorch.schemas import APPENDED, as_arguments, ops
 
 _DIFFERENTIABLE = tuple(_operators.GRADIENT_OF)
 _PLAIN_TYPES = frozenset((Tensor, Parameter, int, float, type(None)))

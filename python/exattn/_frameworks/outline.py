@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from exattn import _native
-from exattn._framework import Array, Arrays
+from exattn._frameworks.base import Array, Arrays
 
 _INTEGERS = ("offset", "q_lengths", "kv_lengths", "cu_seqlens", "cu_seqlens_k", "page_table")
 _SCALES = ("q_scale", "k_scale", "v_scale")
