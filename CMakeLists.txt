@@ -43,6 +43,7 @@ target_include_directories(exattn_objects PRIVATE include src)
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/explain)
 
 add_library(exattn SHARED $<TARGET_OBJECTS:exattn_objects>)
 add_library(exattn_static STATIC $<TARGET_OBJECTS:exattn_objects>)

@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-#include "core/shared.h"
+#include "core/view.h"
 
 #define ARENA_LIMIT (PTRDIFF_MAX / 2)
 enum { ARENA_ALIGNMENT = 128 }; // a cache line of any device

@@ -1,7 +1,7 @@
 // Block masks, as an attention call reads them and as exa_build_block_mask fills them.
 #include "core/check.h"
 
-#include "core/tile_mask.h"
+#include "core/visible.h"
 
 #include <inttypes.h>
 

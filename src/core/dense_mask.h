@@ -3,7 +3,7 @@
 #define EXA_CORE_DENSE_MASK_H
 
 #include "core/arena.h"
-#include "core/tile_mask.h"
+#include "core/visible.h"
 
 // Sets p->tile_mask, and returns the job of filling it from p->mask. A broadcast axis is never expanded: it gets one
 // tile, with stride 0. Every tile has room for bits, so a mixed tile's index is its place in the table.

@@ -2,7 +2,7 @@
 #ifndef EXA_CORE_ENCODING_H
 #define EXA_CORE_ENCODING_H
 
-#include "core/cache.h"
+#include "core/visible.h"
 
 #include <float.h>
 

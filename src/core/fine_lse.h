@@ -3,18 +3,7 @@
 #ifndef EXA_CORE_FINE_LSE_H
 #define EXA_CORE_FINE_LSE_H
 
-#include "core/schedule.h"
-
-// A weight is exp((score - shift) - log_sum).
-typedef struct {
-    float shift, log_sum;
-} FineLse;
-
-// What the backward pass knows of a row, where the kernels' own statistics are not enough.
-struct RowRecord {
-    FineLse lse;
-    double delta; // d_out . out - d_lse
-};
+#include "schedule/tiles.h"
 
 // Past this, an LSE is rounded by more than float32 gradients may be off.
 #define COARSE_IN_FLOAT32 0x1p8F

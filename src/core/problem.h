@@ -5,8 +5,18 @@
 
 #include "core/view.h"
 
-typedef struct Report Report;       // see faults.h
-typedef struct RowRecord RowRecord; // see fine_lse.h
+typedef struct Report Report; // see faults.h
+
+// See fine_lse.h. A weight is exp((score - shift) - log_sum).
+typedef struct {
+    float shift, log_sum;
+} FineLse;
+
+// What the backward pass knows of a row, where the kernels' own statistics are not enough.
+typedef struct {
+    FineLse lse;
+    double delta; // d_out . out - d_lse
+} RowRecord;
 
 // A mask as tiles of EXA_MASK_TILE squared; see exa_block_mask. An index past `mixed` counts as an empty tile.
 typedef struct {

@@ -1,8 +1,11 @@
-// Which keys a row sees. Rows and keys count from the start of their sequence.
+// What a row sees: its keys under the window, key ranges and masks, and where those lie in a cache. Rows and keys count
+// from the start of their sequence.
 #ifndef EXA_CORE_VISIBLE_H
 #define EXA_CORE_VISIBLE_H
 
 #include "core/problem.h"
+
+// Which keys a row sees. Rows and keys count from the start of their sequence.
 
 typedef struct {
     int32_t begin, end; // empty if end <= begin
@@ -48,6 +51,10 @@ SHARED Range intersect(Range a, Range b) {
     return both;
 }
 
+SHARED bool covers(Range range, int32_t first, int32_t count) {
+    return range.begin <= first && first + count <= range.end;
+}
+
 // The keys that the window shows to some row of `rows`, which is not empty and lies inside the sequence.
 SHARED Range keys_of_any(const Sequence *s, Range rows) {
     Range keys = {max32(rows.begin + s->low, 0), min32(rows.end - 1 + s->high, s->keys)};
@@ -77,6 +84,81 @@ SHARED Range keys_of_row(const Problem *p, const Sequence *s, int32_t batch, int
     if (present(&p->key_end))
         keys.end = min32(keys.end, clamp(integer_at(&p->key_end, batch, s->q_start + row), 0, s->keys));
     return keys;
+}
+
+// Reading a tiled mask. `token` is a row of q: in a packed call, q_start + row.
+
+enum { MASK_ROW_WORDS = EXA_MASK_TILE / 32, MASK_TILE_WORDS = EXA_MASK_TILE * MASK_ROW_WORDS };
+enum { TILE_MIXED = 0 }; // beside EXA_TILE_EMPTY and EXA_TILE_FULL, where the index of the bits does not matter
+
+// EXA_TILE_EMPTY, EXA_TILE_FULL or a valid index into the bits.
+SHARED int32_t mask_tile(const TileMask *mask, int32_t batch, int32_t head, int32_t token, int32_t key) {
+    int64_t at = index_of(&mask->tiles, batch, head, (uint32_t)token / EXA_MASK_TILE, (uint32_t)key / EXA_MASK_TILE);
+    int32_t tile = ((const int32_t *)mask->tiles.data)[at];
+    if (tile >= EXA_TILE_EMPTY && tile < mask->mixed) return tile;
+    if (mask->bad_tile) *mask->bad_tile = 1;
+    return EXA_TILE_EMPTY;
+}
+
+// In a mixed tile, the row's words from the one that holds `key`.
+SHARED uint32_t *mask_words(const TileMask *mask, int32_t tile, uint32_t token, uint32_t key) {
+    int32_t row = min32((int32_t)(token % EXA_MASK_TILE), mask->rows - 1);
+    return mask->bits + ((int64_t)tile * mask->rows + row) * MASK_ROW_WORDS + key % EXA_MASK_TILE / 32;
+}
+
+// Bit n says whether the row keeps key / 32 * 32 + n. Bits past the last key mean nothing.
+SHARED uint32_t mask_word(const TileMask *mask, int32_t tile, int32_t token, int32_t key) {
+    if (tile < 0) return tile == EXA_TILE_FULL ? ~0U : 0;
+    return *mask_words(mask, tile, token, key);
+}
+
+SHARED int64_t mask_tile_count(const MaskJob *job) {
+    return ceil_div(job->queries, EXA_MASK_TILE) * ceil_div(job->keys, EXA_MASK_TILE) * job->heads * job->batch;
+}
+
+// Where a sequence's keys lie in a plain or paged cache, and what its 8-bit rows are multiplied by.
+
+// Indices into a tensor and its scales, along BATCH and ROW.
+typedef struct {
+    int32_t batch, row; // `batch` is -1 where there is no row
+} Place;
+
+// A negative entry comes out too large, so that a GPU need not wait for it only to extend its sign.
+SHARED uint64_t page_of_key(const Problem *p, int32_t batch, uint32_t key) {
+    const char *entry = element(&p->page_table, batch, 0, key / p->page_size, 0);
+    return p->page_table.type == EXA_INT64 ? *(const uint64_t *)entry : *(const uint32_t *)entry;
+}
+
+// `key` lies inside the sequence. `page` is its entry if that has been read already, or else NULL. A page outside the
+// pool holds no keys.
+SHARED Place place_in_cache(const Problem *p, int32_t batch, int32_t k_start, uint32_t key, const uint64_t *page) {
+    Place place = {batch, k_start + (int32_t)key};
+    if (!present(&p->page_table)) return place;
+    uint64_t entry = page ? *page : page_of_key(p, batch, key);
+    place.batch = entry < (uint64_t)p->pages ? (int32_t)entry : -1, place.row = (int32_t)(key % p->page_size);
+    return place;
+}
+
+SHARED Place place_of_key(const Problem *p, int32_t batch, int32_t k_start, uint32_t key) {
+    return place_in_cache(p, batch, k_start, key, NULL);
+}
+
+SHARED float scale_at(const Scales *scales, int32_t batch, int32_t head, int32_t row) {
+    const View *view = &scales->view;
+    return present(view) ? ((const float *)view->data)[index_of(view, batch, head, row >> scales->shift, 0)] : 1;
+}
+
+SHARED bool is_same_view(const View *a, const View *b) {
+    for (int32_t axis = 0; axis < 4; axis++)
+        if (a->stride[axis] != b->stride[axis]) return false;
+    return a->data == b->data && a->type == b->type;
+}
+
+// Whether the values are the first columns of the keys, as in latent attention. Tensors that are only shapes all lie
+// at NULL.
+SHARED bool values_lie_in_keys(const Problem *p) {
+    return is_same_view(&p->k, &p->v) && (p->k.data ? p->value_size <= p->head_size : p->value_size < p->head_size) &&
+           is_same_view(&p->k_scale.view, &p->v_scale.view) && p->k_scale.shift == p->v_scale.shift;
 }
 
 #endif

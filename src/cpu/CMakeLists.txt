@@ -5,8 +5,8 @@ function(add_instruction_set name)
 endfunction()
 
 target_sources(exattn_objects PRIVATE
-  append.c backend.c block_mask.c cut.c dispatch.c encode.c explain.c merge.c plan.c pool.c quantize.c rescue.c
-  schedule.c sweeps.c system.c threads.c)
+  append.c backend.c block_mask.c cut.c dispatch.c convert.c merge.c plan.c pool.c quantize.c rescue.c
+  schedule.c row_passes.c system.c threads.c)
 add_instruction_set(plain)
 
 # The compiler knows its target, which need not be this machine's.

@@ -1,6 +1,6 @@
 // Writing new keys and values into a cache. One head is one item, so of tokens that share a slot, the last one stays.
 #include "core/error.h"
-#include "cpu/encode.h"
+#include "cpu/convert.h"
 #include "cpu/threads.h"
 
 typedef struct {

@@ -2,11 +2,11 @@
 #include "core/backend.h"
 
 #include "core/error.h"
-#include "cpu/encode.h"
-#include "cpu/explain.h"
+#include "cpu/convert.h"
 #include "cpu/rescue.h"
+#include "cpu/row_passes.h"
 #include "cpu/schedule.h"
-#include "cpu/sweeps.h"
+#include "explain/cpu.h"
 
 static exa_status size_workspace(const Problem *p, const exa_context *context, size_t *bytes) {
     Job job;

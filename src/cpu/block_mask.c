@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "core/tile_mask.h"
-#include "cpu/sweeps.h"
+#include "core/visible.h"
+#include "cpu/row_passes.h"
 
 enum { WORD_BITS = 32 };
 

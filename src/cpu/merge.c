@@ -1,6 +1,6 @@
 // Joining attention over separate sets of keys, and the gradients of that. Rows pass through the stack in pieces.
 #include "core/error.h"
-#include "cpu/sweeps.h"
+#include "cpu/row_passes.h"
 
 enum { PIECE = 256, ROWS_PER_ITEM = 64 };
 

@@ -1,6 +1,6 @@
 // Finding scales, and writing a tensor in 8 bits under them.
 #include "core/error.h"
-#include "cpu/encode.h"
+#include "cpu/convert.h"
 #include "cpu/threads.h"
 
 enum { ROWS_PER_ITEM = 256 };

@@ -1,7 +1,7 @@
 #include "cpu/rescue.h"
 
-#include "core/rescue/gradients.h"
-#include "core/rescue/output.h"
+#include "core/rescue.h"
+#include "core/rescue_gradients.h"
 
 enum { SHARES = 64 }; // of a head's rows or keys, which take them in turn
 

@@ -1,4 +1,4 @@
-// Sums again what came out infinite or NaN; see core/rescue/pairs.h.
+// Sums again what came out infinite or NaN; see core/rescue.h.
 #ifndef EXA_CPU_RESCUE_H
 #define EXA_CPU_RESCUE_H
 

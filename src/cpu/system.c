@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-#include "core/shared.h"
+#include "core/view.h"
 
 #ifdef __linux__
 #include <sched.h>

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "core/error.h"
-#include "core/shared.h"
+#include "core/view.h"
 #include "cpu/system.h"
 
 #ifdef __x86_64__

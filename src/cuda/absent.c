@@ -1,7 +1,7 @@
 // Stands in for the GPU back end in a build without nvcc, which can only plan for a GPU that is named.
 #include "core/backend.h"
-#include "cuda/explain.h"
 #include "cuda/gpu.h"
+#include "explain/gpu.h"
 
 static exa_status refuse(void) {
     return exa_fail(EXA_UNSUPPORTED,

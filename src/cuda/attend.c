@@ -1,8 +1,8 @@
 #include "cuda/attend.h"
 
-#include "cuda/parts.h"
 #include "cuda/plan.h"
 #include "cuda/reports.h"
+#include "cuda/splits.h"
 #include "cuda/tensor_map.h"
 
 static exa_status encode_inputs(Arguments *a, const Variant *variant) {

@@ -4,9 +4,9 @@
 #include <stdatomic.h>
 
 #include "cuda/attend.h"
-#include "cuda/explain.h"
 #include "cuda/reports.h"
-#include "kernels/work.h"
+#include "explain/gpu.h"
+#include "kernels/params.h"
 
 typedef exa_status Action(Queue queue, const void *job, const exa_context *context);
 

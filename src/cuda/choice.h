@@ -3,8 +3,8 @@
 #define EXA_CUDA_CHOICE_H
 
 #include "cuda/gpu.h"
+#include "kernels/params.h"
 #include "kernels/table.h"
-#include "kernels/work.h"
 
 // If not, Hopper too runs the portable ones.
 bool exa_has_hopper_kernels(const Problem *problem);

@@ -1,4 +1,5 @@
 #include "cuda/decoding.h"
+#include "schedule/stream_k.h"
 
 enum {
     // Up to here the forward kernel's tiles are so empty that one warpgroup on packed heads is faster.

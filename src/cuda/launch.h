@@ -3,6 +3,7 @@
 #define EXA_CUDA_LAUNCH_H
 
 #include "cuda/driver.h"
+#include "kernels/support/jobs.h"
 #include "kernels/table.h"
 
 typedef enum {

@@ -3,10 +3,11 @@
 #include <string.h>
 
 #include "core/dense_mask.h"
+#include "core/fine_lse.h"
 #include "cuda/choice.h"
 #include "cuda/decoding.h"
-#include "cuda/parts.h"
 #include "cuda/refusals.h"
+#include "cuda/splits.h"
 
 enum {
     // Streamed tensors get one such share. L2 keeps a copy in each of its halves, and the other tensors need room too.

@@ -1,6 +1,6 @@
 #include "cuda/refusals.h"
 
-#include "kernels/work.h"
+#include "kernels/params.h"
 
 enum { MOST_ITEMS = INT32_MAX / 2 };
 

@@ -3,7 +3,8 @@
 #define EXA_CUDA_STAGING_H
 
 #include "core/arena.h"
-#include "kernels/work.h"
+#include "kernels/params.h"
+#include "kernels/support/jobs.h"
 
 typedef struct {
     int32_t batch, heads, rows, columns;

@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "kernels/work.h"
+#include "kernels/params.h"
 
 enum {
     // A tensor map has the axes (column, countdown, end row, head, batch) and starts COUNTDOWN rows before its tensor.

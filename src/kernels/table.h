@@ -2,22 +2,7 @@
 #ifndef EXA_KERNELS_TABLE_H
 #define EXA_KERNELS_TABLE_H
 
-#include <stdbool.h>
-#include <stdint.h>
-
-// The names are those of the sources.
-typedef enum {
-    FORWARD_PASS,
-    DECODE_PASS,
-    DECODE_THIN_PASS,
-    BACKWARD_FUSED_PASS,
-    BACKWARD_KEYS_PASS,
-    BACKWARD_QUERIES_PASS,
-    BIAS_GRADIENT_PASS,
-    RECOUNT_PASS
-} Pass;
-typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, GENERAL_KIND } Kind;
-typedef enum { TMA_LOADER, GATHER_LOADER, FP8_LOADER, DIRECT_LOADER, BYTE_LOADER, ASYNC_LOADER } Loader;
+#include "kernels/params.h"
 
 typedef struct {
     const char *name;

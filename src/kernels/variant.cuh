@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/arguments.h"
-#include "kernels/table.h"
 #include "switches.h"
 
 enum { GENERAL = (int)KIND == GENERAL_KIND, ROW_LISTS = (int)KIND != PLAIN_KIND };
@@ -31,3 +30,6 @@ enum { VALUES = HALVES ? WIDEST_VALUES / 2 : VALUE_SIZE ? (int)VALUE_SIZE : (int
 enum { VALUE_PIECES = VALUES / 16, VALUE_BOXES = (VALUE_PIECES + 3) / 4 };
 // FP8 values are widened to float16, which is quickest and exact.
 enum { OUT_TYPE = FP8 ? EXA_BFLOAT16 : (int)TYPE };
+
+// The head size of the keys or the values as they were given, or 0 if their rows are not loose.
+SHARED int loose_columns(const Work *work, bool of_values) { return GENERAL ? work->loose_columns[of_values] : 0; }

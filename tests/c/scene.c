@@ -1,6 +1,6 @@
 #include "scene.h"
 
-#include "core/shared.h"
+#include "core/view.h"
 
 static bool has(const Scene *s, uint32_t options) { return s->recipe.options & options; }
 static Spacing spacing(const Scene *s) { return has(s, STRIDED) && !one_in(3) ? ODD_STRIDES : DENSE; }

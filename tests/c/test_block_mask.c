@@ -1,7 +1,7 @@
 // exa_build_block_mask against the mask itself, and the block masks that are refused.
 #include "scene.h"
 
-#include "core/shared.h"
+#include "core/view.h"
 
 // Checks one tile's entry and bits, and returns the entry.
 static int64_t check_tile(const exa_tensor *mask, const exa_block_mask *blocks, Index tile) {

@@ -3,6 +3,7 @@
 #include "scene.h"
 
 #include "kernels/arguments.h"
+#include "kernels/support/jobs.h"
 #include "kernels/table.h"
 
 #include <dlfcn.h>

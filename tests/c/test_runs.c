@@ -1,8 +1,8 @@
-// core/runs.h, put together as the decoding kernels do it: each block of each tile's keys is taken once, no two pieces
-// share a room, and the kernel that joins them finds every piece of a tile.
+// schedule/stream_k.h, put together as the decoding kernels do it: each block of each tile's keys is taken once, no two
+// pieces share a room, and the kernel that joins them finds every piece of a tile.
 #include "harness.h"
 
-#include "core/runs.h"
+#include "schedule/stream_k.h"
 
 #include <string.h>
 

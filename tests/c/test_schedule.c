@@ -1,9 +1,9 @@
-// core/schedule.h, put together as the GPU kernels do it: every tile is claimed once, both kinds of sweep cover each
+// schedule/tiles.h, put together as the GPU kernels do it: every tile is claimed once, both kinds of sweep cover each
 // visible pair once, and the ordered sums of dQ finish however few blocks are resident.
 #include "scene.h"
 
 #include "core/check.h"
-#include "core/schedule.h"
+#include "schedule/tiles.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #include "targets.h"
 
 #include "core/operand.h"
-#include "core/tile_mask.h"
+#include "core/visible.h"
 
 typedef struct {
     const exa_tensor *mask;

@@ -5,7 +5,7 @@
 #ifndef EXA_FUZZ_CHOICES_H
 #define EXA_FUZZ_CHOICES_H
 
-#include "core/shared.h"
+#include "core/view.h"
 
 #include <stddef.h>
 

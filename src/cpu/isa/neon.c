@@ -28,7 +28,7 @@ INLINE void interleave(Floats a, Floats b, Floats *low, Floats *high) {
 }
 
 #include "cpu/kernel/floats.h"
-#include "cpu/kernel/patches.h"
+#include "cpu/kernel/register_tiles.h"
 #include "cpu/kernel/table.h"
 
 const Kernels exa_neon_kernels = KERNEL_TABLE("neon", 16);

@@ -2,9 +2,9 @@
 #ifndef EXA_CPU_KERNEL_FORWARD_H
 #define EXA_CPU_KERNEL_FORWARD_H
 
+#include "cpu/kernel/decode.h"
 #include "cpu/kernel/results.h"
 #include "cpu/kernel/softmax.h"
-#include "cpu/kernel/stream.h"
 
 typedef struct {
     Softmax rows;

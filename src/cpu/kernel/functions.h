@@ -2,7 +2,7 @@
 #ifndef EXA_CPU_KERNEL_FUNCTIONS_H
 #define EXA_CPU_KERNEL_FUNCTIONS_H
 
-#include "core/shared.h"
+#include "core/view.h"
 #include "cpu/kernel/vector.h"
 
 // 1 + c[0] x + ... + c[4] x^5

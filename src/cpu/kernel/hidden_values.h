@@ -3,7 +3,7 @@
 #ifndef EXA_CPU_KERNEL_HIDDEN_VALUES_H
 #define EXA_CPU_KERNEL_HIDDEN_VALUES_H
 
-#include "core/rescue/pairs.h"
+#include "core/rescue.h"
 #include "cpu/kernel/walk.h"
 
 static bool may_hide(const Problem *p, const Panel *panel, const Tile *tile) {

@@ -2,7 +2,7 @@
 #ifndef EXA_CPU_KERNEL_KEYS_H
 #define EXA_CPU_KERNEL_KEYS_H
 
-#include "core/cache.h"
+#include "core/visible.h"
 #include "cpu/kernel/operands.h"
 #include "cpu/schedule.h"
 

@@ -2,7 +2,7 @@
 #ifndef EXA_CPU_KERNEL_REST_H
 #define EXA_CPU_KERNEL_REST_H
 
-#include "core/numbers.h"
+#include "core/view.h"
 #include "cpu/kernel/rows.h"
 
 INLINE void move_rest_of_row(bool stores, int32_t type, uint8_t *restrict rest, int64_t stride, float *restrict out,

@@ -5,7 +5,7 @@
 
 #include <float.h>
 
-#include "core/tile_mask.h"
+#include "core/visible.h"
 #include "cpu/kernel/block.h"
 #include "cpu/kernel/functions.h"
 

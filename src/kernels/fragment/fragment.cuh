@@ -4,7 +4,7 @@
 
 #include "core/dropout.h"
 #include "kernels/arguments.h"
-#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/basics.cuh"
 #include "kernels/variant.cuh"
 
 enum { WIDTH = KEYS_DOWN ? TILE_QUERIES : TILE_KEYS / (THIN ? 4 : WARPS_ACROSS), SCORES = WIDTH / 2 };

@@ -2,7 +2,7 @@
 // dS is times the gain.
 #pragma once
 
-#include "kernels/fragment/rescue.cuh"
+#include "kernels/fragment/epilogue.cuh"
 #include "kernels/fragment/scores.cuh"
 
 static_assert(!READS_EARLY || (int)PASS == BACKWARD_FUSED_PASS, "no other kernel holds its statistics");

@@ -1,10 +1,8 @@
 // What follows the store of a fragment of the output: its rest, and the rescue of what is not finite.
 #pragma once
 
-#include "kernels/fragment/finish.cuh"
-#include "kernels/fragment/item.cuh"
-#include "kernels/fragment/rescue.cuh"
 #include "kernels/fragment/softmax.cuh"
+#include "kernels/scheduler/claims.cuh"
 
 // `line` counts within the item.
 INLINE int head_of_line(const Work *work, const Item *item, uint32_t line) {

@@ -3,6 +3,7 @@
 
 #include <float.h>
 
+#include "core/fine_lse.h"
 #include "kernels/fragment/score_tiles.cuh"
 #include "kernels/fragment/softmax.cuh"
 

@@ -1,8 +1,8 @@
 // The options that change scores. General variants test each at run time.
 #pragma once
 
-#include "kernels/fragment/keep.cuh"
-#include "kernels/ptx/warp_matrix.cuh"
+#include "kernels/fragment/masking.cuh"
+#include "kernels/ptx/mma.cuh"
 
 // What can be had before the scores arrive, while the tensor cores work on them.
 typedef struct {

@@ -1,6 +1,6 @@
 // The backward sweep for dQ, at head sizes too large for the fused schedule. Each consumer warpgroup owns 64 rows.
 #include "kernels/fragment/gradients.cuh"
-#include "kernels/hopper/query_leader.cuh"
+#include "kernels/hopper/load/keys.cuh"
 
 static_assert(sizeof(QueryTiles) <= HOPPER_SHARED_BYTES, "shared memory");
 static_assert(CONSUMER_WARPS * STAGING_BYTES <= KEY_TILE_BYTES, "dQ is staged in a buffer of K");

@@ -2,10 +2,10 @@
 //
 // Under a stream of keys, fetching an instruction for the first time takes microseconds. So nothing here is compiled
 // twice, and in plain variants an empty item takes all warps through their code while the leader reads the lengths.
-#include "kernels/fragment/runs.cuh"
-#include "kernels/hopper/forward_steps.cuh"
-#include "kernels/hopper/gather.cuh"
-#include "kernels/hopper/query_leader.cuh"
+#include "kernels/hopper/load/gather.cuh"
+#include "kernels/hopper/load/keys.cuh"
+#include "kernels/hopper/mainloop.cuh"
+#include "kernels/scheduler/stream_k.cuh"
 
 static_assert(sizeof(QueryTiles) <= HOPPER_SHARED_BYTES, "shared memory");
 static_assert(GATHERS && !LATE_GUARD && !HELD_PIECES, "an item's first step must be like any other");

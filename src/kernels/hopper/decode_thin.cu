@@ -1,12 +1,11 @@
 // Decoding in tiles of 16 lines. Keys and values go straight from memory to registers: the warps of a block take turns
 // along an item's keys, each with a softmax of its own, and join them at the end. 8-bit caches are widened in
 // registers, and their scales applied to the scores and the weights.
-#include "kernels/fragment/fold.cuh"
 #include "kernels/fragment/output.cuh"
-#include "kernels/fragment/runs.cuh"
 #include "kernels/fragment/scores.cuh"
 #include "kernels/fragment/softmax.cuh"
-#include "kernels/hopper/warp_operands.cuh"
+#include "kernels/hopper/load/registers.cuh"
+#include "kernels/scheduler/stream_k.cuh"
 
 enum { WARPS = TILE_KEYS / WIDTH };
 static_assert(TILE_QUERIES == 16 && WIDTH <= 32, "one fragment, and a lane for each key");

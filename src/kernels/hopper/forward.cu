@@ -1,8 +1,8 @@
 // The forward pass: blocks claim tiles of one head's queries.
-#include "kernels/hopper/forward_steps.cuh"
-#include "kernels/hopper/gather.cuh"
-#include "kernels/hopper/query_leader.cuh"
-#include "kernels/hopper/widen_values.cuh"
+#include "kernels/hopper/load/dequantize.cuh"
+#include "kernels/hopper/load/gather.cuh"
+#include "kernels/hopper/load/keys.cuh"
+#include "kernels/hopper/mainloop.cuh"
 
 typedef struct {
     QueryTiles tiles;

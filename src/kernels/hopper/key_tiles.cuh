@@ -2,7 +2,7 @@
 // group's heads past it, so that dK and dV never leave registers.
 #pragma once
 
-#include "kernels/fragment/rescue.cuh"
+#include "kernels/fragment/epilogue.cuh"
 #include "kernels/hopper/pipeline.cuh"
 
 // The fused schedule still needs one item's K for dQ while the next item's first step runs.

@@ -4,11 +4,10 @@
 // All of the leader's lanes wait and loop together. Only then does its state live in uniform registers, and not spill.
 #pragma once
 
-#include "kernels/fragment/blocks.cuh"
-#include "kernels/fragment/claims.cuh"
-#include "kernels/fragment/fold.cuh"
-#include "kernels/fragment/keep.cuh"
-#include "kernels/hopper/store.cuh"
+#include "kernels/fragment/masking.cuh"
+#include "kernels/fragment/softmax.cuh"
+#include "kernels/hopper/tiles.cuh"
+#include "kernels/scheduler/claims.cuh"
 
 enum {
     // The leader runs ahead by no more than the buffers that it fills, so entries need no barrier to free them.

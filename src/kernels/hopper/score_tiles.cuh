@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/fragment/score_tiles.cuh"
-#include "kernels/hopper/products.cuh"
+#include "kernels/hopper/tiles.cuh"
 
 typedef struct {
     char q[QUERY_TILE_BYTES], d_out[QUERY_TILE_BYTES], k[KEY_TILE_BYTES], v[KEY_TILE_BYTES];

@@ -1,6 +1,6 @@
 // Sequences with few queries. A tile holds all the heads of a group, and each block takes an equal run of keys.
-#include "kernels/fragment/runs.cuh"
-#include "kernels/portable/forward_steps.cuh"
+#include "kernels/portable/mainloop.cuh"
+#include "kernels/scheduler/stream_k.cuh"
 
 static_assert(FRAGMENTS == 1 && GATHERS, "a warp has 16 lines, of several heads");
 

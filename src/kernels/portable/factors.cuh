@@ -3,7 +3,7 @@
 
 #include "kernels/fragment/fragment.cuh"
 #include "kernels/portable/tiles.cuh"
-#include "kernels/ptx/warp_matrix.cuh"
+#include "kernels/ptx/mma.cuh"
 
 enum { BOX_PIECES = ROW_BYTES / 32, MOST_FRAGMENTS = 2 };
 

@@ -1,5 +1,5 @@
 // The forward pass: a block takes one tile of one head's queries.
-#include "kernels/portable/forward_steps.cuh"
+#include "kernels/portable/mainloop.cuh"
 
 INLINE void store_output(const Work *work, int column, const Sums *sums) {
     const Problem *p = &work->problem;

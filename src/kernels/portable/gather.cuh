@@ -2,10 +2,9 @@
 // at a time. A narrow chunk lands at the start of its place, and the thread that fetched it widens it there.
 #pragma once
 
-#include "kernels/fragment/loose_rows.cuh"
 #include "kernels/portable/tiles.cuh"
-#include "kernels/ptx/convert.cuh"
-#include "kernels/ptx/widen.cuh"
+#include "kernels/ptx/basics.cuh"
+#include "kernels/ptx/lane_copy.cuh"
 
 INLINE int strip_of(Tile tile) { return tile.height / WARPS; }
 INLINE int my_row_in(Tile tile) { return my_warp() * strip_of(tile) + my_lane(); }

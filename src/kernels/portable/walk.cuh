@@ -2,12 +2,10 @@
 // warp lists up to 32 steps at a time.
 #pragma once
 
-#include "kernels/fragment/blocks.cuh"
-#include "kernels/fragment/claims.cuh"
-#include "kernels/fragment/fold.cuh"
-#include "kernels/fragment/keep.cuh"
-#include "kernels/fragment/reach.cuh"
+#include "kernels/fragment/masking.cuh"
+#include "kernels/fragment/softmax.cuh"
 #include "kernels/portable/tiles.cuh"
+#include "kernels/scheduler/claims.cuh"
 
 enum { STEP_FLAG_BITS = 4 }; // above them, the turn that a key tile waits for
 

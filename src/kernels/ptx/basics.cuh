@@ -1,11 +1,14 @@
-// Lanes, launch order and arithmetic.
+// Lanes, launch order, arithmetic and conversions.
 #pragma once
 
 #include <stdint.h>
 
+#include "core/view.h"
+
+// Lanes, launch order and arithmetic.
+
 #define INLINE static __device__ __forceinline__
 #define UNROLLED_FOR _Pragma("unroll") for
-#define ROLLED_FOR _Pragma("unroll 1") for
 #define RARELY(condition) __builtin_expect(condition, 0)
 #define KERNEL extern "C" __global__ void
 #define ALL_LANES 0xffffffffU
@@ -22,9 +25,58 @@ INLINE int lane(void) {
 INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 
 #if __CUDA_ARCH__ >= 900
-#include "kernels/ptx/sm90.cuh"
+// Every kernel is launched to overlap its predecessor's end, so it calls this before it touches global memory.
+INLINE void await_previous_kernel(void) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// True in one lane of a converged warp.
+INLINE bool elected(void) {
+    uint32_t chosen;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+    return chosen;
+}
+
+// The low or high two of four bytes, as a pair of float16.
+INLINE uint32_t widen_e4m3(uint32_t bytes, bool high) {
+    uint32_t pair;
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[high]));
+    return pair;
+}
+
+// To e4m3 or else e5m2. Rounds to nearest even, and saturates.
+INLINE uint8_t to_float8(bool e4m3, float x) {
+    uint16_t pair;
+    if (e4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+    return (uint8_t)pair;
+}
 #else
-#include "kernels/ptx/sm80.cuh"
+// These images are launched without overlap.
+INLINE void await_previous_kernel(void) {}
+
+INLINE bool elected(void) { return lane() == 0; }
+
+// Moved to their places in a float16, the bits read as a 256th of the value.
+INLINE uint32_t widen_e4m3(uint32_t bytes, bool high) {
+    uint32_t tops = __byte_perm(bytes, 0, high ? 0x3424 : 0x1404), sizes = tops >> 1 & 0x3f803f80U;
+    uint32_t nans = (sizes + 0x00800080U) & 0x40004000U; // only the code of NaN carries
+    uint32_t pair = (tops & 0x80008000U) | sizes | nans;
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
+    return pair;
+}
+
+INLINE uint8_t to_float8(bool e4m3, float x) {
+    if (isnan(x)) return 0x7f;
+    int mantissa_bits = e4m3 ? 3 : 2, lowest_exponent = 127 + (e4m3 ? -6 : -14);
+    float size = fminf(fabsf(x), e4m3 ? 448 : 57344);
+    int exponent = max(__float_as_int(size) >> 23, lowest_exponent);
+    int steps = __float2int_rn(size * __int_as_float((2 * 127 + mantissa_bits - exponent) << 23));
+    return (__float_as_uint(x) >> 24 & 0x80) | (((exponent - lowest_exponent) << mantissa_bits) + steps);
+}
 #endif
 
 INLINE void prefetch_line(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
@@ -76,4 +128,43 @@ INLINE int warp_scan(int x, bool maximum) {
         if (lane() >= distance) x = combine(x, before, maximum);
     }
     return x;
+}
+
+// Between float32 and the 16-bit types. A constant `type` leaves no branch.
+
+INLINE uint32_t pack_pair(int type, float low, float high) {
+    uint32_t pair;
+    if (type == EXA_FLOAT16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+INLINE float half_of_pair(int type, uint32_t pair, bool high) {
+    if (type != EXA_FLOAT16) return __uint_as_float(high ? pair & 0xffff0000U : pair << 16);
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((uint16_t)(high ? pair >> 16 : pair)));
+    return x;
+}
+
+INLINE float load_float(const View *view, int64_t index) {
+    if (view->type == EXA_FLOAT32) return ((const float *)view->data)[index];
+    return half_of_pair(view->type, ((const uint16_t *)view->data)[index], false);
+}
+
+INLINE void store_float(const View *view, int64_t index, float x) {
+    if (view->type == EXA_FLOAT32) ((float *)view->data)[index] = x;
+    else ((uint16_t *)view->data)[index] = (uint16_t)pack_pair(view->type, x, 0);
+}
+
+// From the 8-bit types to float16, which holds each of their values exactly.
+
+// The low or high two of four bytes, as a pair. A constant `type` leaves no branch.
+INLINE uint32_t widen_pair(int type, uint32_t bytes, bool high) {
+    uint32_t pair;
+    if (type == EXA_FLOAT8_E5M2) return __byte_perm(bytes, 0, high ? 0x3424 : 0x1404);
+    if (type == EXA_FLOAT8_E4M3) return widen_e4m3(bytes, high);
+    // With 0x64 above it, the byte x + 128 reads as 1152 + x.
+    pair = __byte_perm(bytes ^ 0x80808080U, 0x64, high ? 0x4342 : 0x4140);
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480U));
+    return pair;
 }

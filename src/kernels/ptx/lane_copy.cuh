@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/variant.cuh"
 
 // In global memory. It may be 0, or lie outside a tensor, where the copy is not `real`.
 typedef uint64_t Address;
@@ -83,4 +84,17 @@ INLINE void store_chunk(uint32_t to, const uint32_t *x) {
 // Adds to global memory in L2, without waiting. The caller sees to the order of the additions.
 INLINE void add_float(float *to, float x) {
     asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
+}
+
+// For a cache whose rows are not whole, aligned chunks of 16 bytes; only general variants that gather take those.
+// As many elements as 16 bytes of the variant's type hold, packed in their own size of `bytes`, which is a constant.
+// Those from `columns` on are zero, and all are if there is no row.
+INLINE uint4 load_loose_chunk(const View *view, int bytes, Address row, int column, int columns) {
+    int64_t step = view->stride[COLUMN] * bytes;
+    int real = row ? columns - column : 0;
+    uint32_t words[4] = {};
+    row += column * step;
+    UNROLLED_FOR (int i = 0; i < ((int)TYPE == EXA_FLOAT32 ? 4 : 8); i++, row += step)
+        words[i * bytes / 4] |= load_element(row, bytes, i < real) << i * bytes % 4 * 8;
+    return make_uint4(words[0], words[1], words[2], words[3]);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/support/audit.cuh"
-#include "kernels/support/encode.cuh"
+#include "kernels/support/eight_bits.cuh"
 
 // One element of the row that starts at index `row`. Its first 2 * `pairs` columns are turned.
 INLINE float appended_element(const Append *job, const View *from, int64_t row, int column, int pairs, int position) {

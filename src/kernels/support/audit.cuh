@@ -5,6 +5,7 @@
 #include "core/faults.h"
 #include "kernels/arguments.h"
 #include "kernels/ptx/basics.cuh"
+#include "kernels/support/jobs.h"
 
 // A warp reports only once at a time, as each try is a round trip to the host.
 INLINE void report_fault(Report *report, Fault fault) {

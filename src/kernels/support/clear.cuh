@@ -3,6 +3,7 @@
 
 #include "kernels/arguments.h"
 #include "kernels/ptx/basics.cuh"
+#include "kernels/support/jobs.h"
 
 // `threads` threads together zero `count` rows, `stride` elements apart.
 INLINE void clear_rows(const View *view, char *first, int count, int64_t stride, int columns, int thread, int threads) {

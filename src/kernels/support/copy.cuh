@@ -3,7 +3,8 @@
 #pragma once
 
 #include "kernels/arguments.h"
-#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/basics.cuh"
+#include "kernels/support/jobs.h"
 
 KERNEL __launch_bounds__(SUPPORT_THREADS) exa_copy(const __grid_constant__ Copy job) {
     int64_t pieces = ceil_div(job.to_columns, COLUMN_MULTIPLE), count = pieces * job.rows * job.heads * job.batch;

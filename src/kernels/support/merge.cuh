@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kernels/arguments.h"
-#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/basics.cuh"
+#include "kernels/support/jobs.h"
 
 typedef struct {
     int64_t batch, head, row;

@@ -1,7 +1,7 @@
 // Finds scales, and writes a tensor in 8 bits under them. One warp for each row.
 #pragma once
 
-#include "kernels/support/encode.cuh"
+#include "kernels/support/eight_bits.cuh"
 
 // Element j of a lane is column 32 * j + lane of a piece of the row.
 enum { MIXED_IN_LANE = MOST_MIXED_COLUMNS / 32 };

@@ -1,7 +1,7 @@
-// The last kernel of a backward pass. It ends at once unless a gradient is not finite; see core/rescue/.
+// The last kernel of a backward pass. It ends at once unless a gradient is not finite; see core/rescue.h.
 #pragma once
 
-#include "core/rescue/gradients.h"
+#include "core/rescue_gradients.h"
 #include "kernels/support/unused.cuh"
 
 // The n-th of all heads' queries or keys.

@@ -3,6 +3,7 @@
 
 #include "kernels/arguments.h"
 #include "kernels/ptx/basics.cuh"
+#include "kernels/support/jobs.h"
 
 // Includes this thread's value, which is not negative. `carry` stands before the first thread, and becomes the total.
 INLINE int block_scan(int x, bool maximum, int *carry) {

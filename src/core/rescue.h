@@ -1,0 +1,258 @@
+// The rescue of results that came out infinite or NaN though the formula may be finite.
+//
+// A product of tiles multiplies hidden keys by zero, which a NaN survives, and its sums can overflow before they are
+// divided. Guarding every step against that would slow all calls. So kernels only look at their results, and what is
+// not finite is summed again here, one visible pair at a time and in float64.
+#ifndef EXA_CORE_RESCUE_H
+#define EXA_CORE_RESCUE_H
+
+#include <float.h>
+
+#include "core/dropout.h"
+#include "core/view.h"
+#include "core/visible.h"
+
+// Every condition around a team's exchanges goes through this. A compiler that doubts whether a warp stays together
+// here doubts it in the whole kernel, and gives up its uniform registers.
+SHARED bool agreed(bool x) { return votes(x); }
+
+// A whole warp calls these. Its lanes take different keys or rows, and share the columns.
+enum { SLICE_COLUMNS = 128, OWN_COLUMNS = SLICE_COLUMNS / TEAM };
+
+SHARED int32_t first_voter(uint32_t voters) { return highest_bit(voters & -voters); }
+
+SHARED double team_sum(double x) {
+    ROLLED_FOR (int32_t distance = 1; distance < TEAM; distance *= 2) x += OF_MEMBER(x, warp_lane() ^ distance);
+    return x;
+}
+
+SHARED float team_maximum(float x) {
+    ROLLED_FOR (int32_t distance = 1; distance < TEAM; distance *= 2)
+        x = fmaxf(x, OF_MEMBER(x, warp_lane() ^ distance));
+    return x;
+}
+
+typedef struct {
+    const View *view;
+    int64_t start;
+} TensorRow;
+
+SHARED TensorRow tensor_row(const View *view, int32_t batch, int32_t head, int32_t row) {
+    TensorRow found = {view, index_of(view, batch, head, row, 0)};
+    return found;
+}
+
+SHARED int64_t index_in(TensorRow row, int32_t column) { return row.start + column * row.view->stride[COLUMN]; }
+SHARED float number_in(TensorRow row, int32_t column) { return number_at(row.view, index_in(row, column)); }
+
+// Each member that wants it gets the product of its own two rows.
+SHARED double dot_own_rows(TensorRow a, TensorRow b, int32_t columns, bool wanted) {
+    double mine = 0;
+    ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
+        int32_t asker = first_voter(left);
+        TensorRow x = {a.view, OF_MEMBER(a.start, asker)}, y = {b.view, OF_MEMBER(b.start, asker)};
+        double sum = 0;
+        ROLLED_FOR (int32_t column = warp_lane(); column < columns; column += TEAM)
+            sum += (double)number_in(x, column) * number_in(y, column);
+        sum = team_sum(sum);
+        if (warp_lane() == asker) mine = sum;
+    }
+    return mine;
+}
+
+// Up to SLICE_COLUMNS of a result's row, of which those that are not finite are summed again.
+typedef struct {
+    int32_t first, count; // this member's columns, which lie TEAM apart
+    bool lost[OWN_COLUMNS];
+    double sums[OWN_COLUMNS];
+} Slice;
+
+SHARED int32_t column_in(const Slice *slice, int32_t i) { return slice->first + i * TEAM; }
+
+SHARED bool is_lost(TensorRow result, int32_t column) {
+    int64_t index = index_in(result, column);
+    if (result.view->type == EXA_FLOAT32) return !isfinite(((const float *)result.view->data)[index]);
+    uint32_t exponent = result.view->type == EXA_FLOAT16 ? 0x7C00 : 0x7F80;
+    return (((const uint16_t *)result.view->data)[index] & exponent) == exponent;
+}
+
+// Returns whether anything is lost.
+SHARED bool open_slice(Slice *slice, TensorRow result, int32_t first, int32_t end) {
+    bool any = false;
+    slice->first = first + warp_lane(), slice->count = min32((end - slice->first + TEAM - 1) / TEAM, OWN_COLUMNS);
+    ROLLED_FOR (int32_t i = 0; i < slice->count; i++)
+        slice->sums[i] = 0, slice->lost[i] = is_lost(result, column_in(slice, i)), any |= slice->lost[i];
+    return votes(any);
+}
+
+// Adds the own row of each member that wants it, times that member's weight.
+SHARED void add_own_rows(Slice *slice, TensorRow row, double weight, bool wanted) {
+    ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
+        TensorRow from = {row.view, OF_MEMBER(row.start, first_voter(left))};
+        double times = OF_MEMBER(weight, first_voter(left));
+        ROLLED_FOR (int32_t i = 0; i < slice->count; i++)
+            slice->sums[i] += times * number_in(from, column_in(slice, i));
+    }
+}
+
+// The team's first lost column whose sum is still finite, or -1. Without one, the kernel's result was right.
+SHARED int32_t open_question(const Slice *slice) {
+    int32_t column = -1;
+    ROLLED_FOR (int32_t i = 0; i < slice->count; i++)
+        if (slice->lost[i] && isfinite(slice->sums[i])) column = column_in(slice, i);
+    uint32_t askers = votes(column >= 0);
+    return askers ? OF_MEMBER(column, first_voter(askers)) : -1;
+}
+
+// `rest` is the result's, and may be absent.
+SHARED void close_slice(const Slice *slice, TensorRow result, const TensorRow *rest, double factor) {
+    ROLLED_FOR (int32_t i = 0; i < slice->count; i++) {
+        if (!slice->lost[i]) continue;
+        float x = (float)(slice->sums[i] * factor);
+        store_number(result.view, index_in(result, column_in(slice, i)), x);
+        if (rest && present(rest->view))
+            ((uint8_t *)rest->view->data)[index_in(*rest, column_in(slice, i))] =
+                rest_on_top(result.view->type, x) >> 24;
+    }
+}
+
+// One sequence of a call.
+typedef struct {
+    const Problem *p;
+    const Sequence *s;
+    int32_t batch;
+    int32_t key_size, value_size; // of k and v as they lie, which a GPU's problem may have rounded up
+} Rescue;
+
+// A member's own query and key.
+typedef struct {
+    int32_t head, row, key;
+    Place place; // of the key; none unless the row sees it
+} Pair;
+
+SHARED bool is_seen(Pair pair) { return pair.place.batch >= 0; }
+SHARED int32_t key_head_of(const Problem *p, int32_t head) { return head / (p->heads / p->kv_heads); }
+
+SHARED float bias_of(const Rescue *r, Pair pair) {
+    const View *bias = &r->p->bias;
+    return present(bias) ? number_at(bias, index_of(bias, r->batch, pair.head, r->s->q_start + pair.row, pair.key)) : 0;
+}
+
+// The row and the key may lie past the sequence's.
+SHARED Pair pair_at(const Rescue *r, int32_t head, int32_t row, int32_t key) {
+    const TileMask *mask = &r->p->tile_mask;
+    Pair pair = {head, row, key, {-1, 0}};
+    int32_t token = r->s->q_start + row;
+    if (!covers(keys_of_row(r->p, r->s, r->batch, row), key, 1)) return pair;
+    if (present(&mask->tiles) &&
+        !(mask_word(mask, mask_tile(mask, r->batch, head, token, key), token, key) >> key % 32 & 1))
+        return pair;
+    if (bias_of(r, pair) != -INFINITY) pair.place = place_of_key(r->p, r->batch, r->s->k_start, key);
+    return pair;
+}
+
+SHARED TensorRow query_row(const Rescue *r, const View *view, int32_t head, int32_t row) {
+    return tensor_row(view, r->batch, head, r->s->q_start + row);
+}
+
+SHARED TensorRow key_row(const Rescue *r, const View *view, Pair pair) {
+    return tensor_row(view, pair.place.batch, key_head_of(r->p, pair.head), pair.place.row);
+}
+
+SHARED float key_scale_of(const Rescue *r, const Scales *scales, Pair pair) {
+    return is_seen(pair) ? scale_at(scales, pair.place.batch, key_head_of(r->p, pair.head), pair.place.row) : 0;
+}
+
+// Also gives the soft cap's derivative. A bias is added in float32, as the kernels do, where a huge one absorbs a
+// score.
+SHARED float score_of(const Rescue *r, Pair pair, float *slope) {
+    const Problem *p = r->p;
+    double product =
+        dot_own_rows(query_row(r, &p->q, pair.head, pair.row), key_row(r, &p->k, pair), r->key_size, is_seen(pair));
+    *slope = 1;
+    if (!is_seen(pair)) return -INFINITY;
+    product *= (double)scale_at(&p->q_scale, r->batch, pair.head, r->s->q_start + pair.row) * p->scale;
+    float score = (float)(product * key_scale_of(r, &p->k_scale, pair));
+    if (p->softcap != 0) {
+        float capped = tanhf(QUOTIENT(score, p->softcap));
+        score = p->softcap * capped, *slope = 1 - capped * capped;
+    }
+    if (present(&p->alibi))
+        score -= number_at(&p->alibi, index_of(&p->alibi, r->batch, pair.head, 0, 0)) *
+                 fabsf((float)((int64_t)r->s->offset + pair.row - pair.key));
+    return score + bias_of(r, pair);
+}
+
+SHARED float weight_under(FineLse lse, float score) {
+    float exponent = score - lse.shift - lse.log_sum;
+    return expf(exponent > 0 ? 0 : exponent);
+}
+
+SHARED float dropout_factor(const Rescue *r, Pair pair) {
+    const Problem *p = r->p;
+    if (!p->dropout_threshold) return 1;
+    RandomPair origin = dropout_origin(p, r->batch, pair.head);
+    return dropout_keeps(origin, pair.row, pair.key, p->dropout_threshold) ? p->dropout_gain : 0;
+}
+
+// Stops at a NaN.
+SHARED FineLse count_row(const Rescue *r, int32_t head, int32_t row) {
+    const View *sinks = &r->p->sinks;
+    Range keys = keys_of_row(r->p, r->s, r->batch, row);
+    float sink = present(sinks) ? number_at(sinks, index_of(sinks, 0, head, 0, 0)) : -INFINITY, slope;
+    float top = fmaxf(sink, -FLT_MAX);
+    double sum = warp_lane() ? 0 : expf(sink - top);
+    ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end) && !votes(isnan(sum)); first += TEAM) {
+        float score = score_of(r, pair_at(r, head, row, first + warp_lane()), &slope), before = top;
+        top = team_maximum(fmaxf(top, score));
+        sum = sum * expf(before - top) + expf(score - top);
+    }
+    FineLse lse = {top, logf((float)team_sum(sum))};
+    return lse;
+}
+
+// The rescue of a row of the output; see rescue.h.
+
+// Whether the row sees values that are not finite in all lost columns. Finding them takes no scores.
+SHARED bool is_explained(const Rescue *r, int32_t head, int32_t row, Slice *slice) {
+    Range keys = keys_of_row(r->p, r->s, r->batch, row);
+    int32_t column = open_question(slice);
+    ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end); first += TEAM) {
+        Pair pair = pair_at(r, head, row, first + warp_lane());
+        TensorRow values = key_row(r, &r->p->v, pair);
+        bool spoils = is_seen(pair) && !isfinite(number_in(values, column));
+        if (!votes(spoils)) continue;
+        add_own_rows(slice, values, 0, spoils);
+        column = open_question(slice);
+        if (agreed(column < 0)) return true;
+        first = keys.begin - TEAM; // for the next column
+    }
+    return false;
+}
+
+// What a kernel has stored of some of the row's columns. Its LSE is written again too, if that is NaN.
+SHARED void rescue_output(const Rescue *r, int32_t head, int32_t row, Range columns) {
+    const Problem *p = r->p;
+    TensorRow out = query_row(r, &p->out, head, row);
+    TensorRow rest = query_row(r, &p->out_rest, head, row), lse = query_row(r, &p->lse, head, row);
+    Range keys = keys_of_row(p, r->s, r->batch, row);
+    Slice slice;
+    int32_t end = min32(columns.end, r->value_size);
+    ROLLED_FOR (int32_t column = columns.begin; agreed(column < end); column += SLICE_COLUMNS) {
+        if (!open_slice(&slice, out, column, end)) continue;
+        bool lacks_lse = present(&p->lse) && votes(is_lost(lse, 0));
+        if (!lacks_lse && is_explained(r, head, row, &slice)) continue;
+        FineLse fine = count_row(r, head, row);
+        if (agreed(isnan(fine.log_sum))) return;
+        if (lacks_lse) store_number(&p->lse, lse.start, fine.shift + fine.log_sum);
+        ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end && fine.log_sum != -INFINITY); first += TEAM) {
+            Pair pair = pair_at(r, head, row, first + warp_lane());
+            float slope, weight = weight_under(fine, score_of(r, pair, &slope)) * dropout_factor(r, pair);
+            add_own_rows(&slice, key_row(r, &p->v, pair), (double)weight * key_scale_of(r, &p->v_scale, pair),
+                         is_seen(pair));
+        }
+        close_slice(&slice, out, &rest, 1);
+    }
+}
+
+#endif

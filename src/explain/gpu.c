@@ -1,0 +1,158 @@
+#include "explain/gpu.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "cuda/plan.h"
+#include "cuda/splits.h"
+#include "explain/traffic.h"
+#include "schedule/stream_k.h"
+
+#define CYCLES 1.83e9 // in a second: the clock at which NVIDIA rates the tensor cores
+enum {
+    OPERATIONS_PER_CYCLE = 4096, // of a multiprocessor, in 16 bits
+    L2_BYTES_PER_CYCLE = 5120,
+    L2_COPIES = 2, // each half of L2 keeps what its own multiprocessors read
+};
+
+typedef struct {
+    const char *name;
+    Gpu gpu;
+    double bandwidth;
+} NamedGpu;
+
+// The SXM cards.
+static const NamedGpu named_gpus[] = {
+    {"h100", {.multiprocessors = 132, .l2_bytes = 50 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 3.35e12},
+    {"h200", {.multiprocessors = 132, .l2_bytes = 60 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 4.8e12},
+};
+
+// Leaves the bandwidth alone unless the GPU is named.
+static exa_status find_gpu(const Problem *p, const char *name, const Gpu **gpu, double *bandwidth) {
+    if (!name) return exa_find_gpu(p->device, gpu);
+    for (size_t i = 0; i < sizeof named_gpus / sizeof *named_gpus; i++) {
+        *gpu = &named_gpus[i].gpu, *bandwidth = named_gpus[i].bandwidth;
+        if (strcmp(name, named_gpus[i].name) == 0) return EXA_OK;
+    }
+    return exa_fail(EXA_INVALID_VALUE, "device_name is \"%.40s\", but must be h100, h200 or cpu", name);
+}
+
+exa_status exa_size_gpu_workspace(const Problem *problem, const exa_context *context, size_t *bytes) {
+    const Gpu *gpu = NULL;
+    double unused = 0;
+    Plan plan;
+    TRY(find_gpu(problem, context->device_name, &gpu, &unused));
+    TRY(exa_plan_on_gpu(problem, gpu, NULL, &plan));
+    *bytes = plan.workspace_size;
+    return EXA_OK;
+}
+
+static void count_copies(const Account *account, const Copies *copies) {
+    for (const Copy *copy = copies->copies; copy < copies->copies + copies->count; copy++)
+        exa_count_bytes(account, (double)copy->batch * copy->heads * copy->rows *
+                                     (copy->from_columns * (double)type_bytes(copy->from.type) +
+                                      copy->to_columns * (double)type_bytes(copy->to.type)));
+}
+
+static bool is_sliced(const Variant *variant) { return variant->portable && variant->head_size > LARGEST_HEAD; }
+
+// Over all products. The scores are computed again for each slice of a result.
+static double sum_sliced_columns(const Problem *p, Pass pass) {
+    int64_t keys = p->head_size, values = p->value_size, slice = SLICE_BYTES / type_bytes(p->type);
+    int64_t weighted = ceil_div(values, slice) * keys + values, sloped = ceil_div(keys, slice) * (keys + values) + keys;
+    if (p->type == EXA_FLOAT32 && pass == BACKWARD_KEYS_PASS) // one walk serves dK and dV
+        return (double)((ceil_div(max64(keys, values), slice) + 1) * (keys + values));
+    return (double)(pass == BACKWARD_KEYS_PASS ? weighted + sloped : pass == BACKWARD_QUERIES_PASS ? sloped : weighted);
+}
+
+// Of one tile against one streamed token of one head.
+static double count_operations(const Problem *p, const Variant *variant, int32_t tile_rows) {
+    Pass pass = variant->pass;
+    if (is_sliced(variant)) return 2.0 * sum_sliced_columns(p, pass) * tile_rows;
+    bool makes_dq = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS;
+    bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
+    if (variant->head_size > LARGEST_HEAD) // both warpgroups compute the scores
+        return 2.0 * (2 * variant->head_size + WIDEST_VALUES) * tile_rows;
+    int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));
+    return 2.0 * (columns + makes_dq * variant->head_size) * tile_rows;
+}
+
+static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, const Gpu *gpu) {
+    const Problem *p = &plan->work.problem;
+    const Variant *variant = sweep->variant;
+    const TileOrder *order = &sweep->schedule.order;
+    double group = plan->work.group;
+    int32_t section = planes_in_section(order, p->batch * order->heads, streamed_rows(order, &account->sequence));
+    int32_t workers = min32(sweep->blocks, gpu->multiprocessors * variant->residents);
+    Stream stream = {.tiles_keys = order->tiles_keys,
+                     .tile_tokens = order->tile_rows,
+                     .step_tokens = order->tiles_keys ? variant->tile_queries : variant->tile_keys,
+                     .readers = order->tiles_keys ? 1 : group,
+                     .operations = (order->tiles_keys ? group : 1) * count_operations(p, variant, order->tile_rows),
+                     .load_bytes = order->tiles_keys ? group * account->query_bytes : account->key_bytes,
+                     .sums_in_l2 = true,
+                     .workers = workers,
+                     .units = fmin((double)section / order->section_unit, workers),
+                     .cache_bytes = (double)gpu->l2_bytes / L2_COPIES};
+    if (variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys)
+        stream.sum_bytes = group * columns_of_sums(variant) * sizeof(float);
+    if (variant->pass == BACKWARD_QUERIES_PASS)
+        stream.loads_again = true, stream.tile_bytes = group * account->query_bytes;
+    exa_count_stream(account, &stream);
+    if (!sweep->schedule.part_bits) return;
+    int64_t parts = (int64_t)1 << sweep->schedule.part_bits;
+    account->explanation->splits = max64(account->explanation->splits, parts);
+    exa_count_bytes(account, 2.0 * (double)(parts * exa_count_results(p, order)) * sizeof(float)); // both ways
+}
+
+static void count_decoding(Account *account, const Plan *plan, const Gpu *gpu) {
+    const Problem *p = &plan->work.problem;
+    const RunOrder *order = &plan->work.runs.order;
+    double blocks = (double)order->teams * order->members, readers = (double)ceil_div(order->group, order->tile_rows);
+    exa_count_stream(account, &(Stream){.tile_tokens = max32(order->tile_rows / order->group, 1),
+                                        .step_tokens = order->tile_keys,
+                                        .readers = readers,
+                                        .operations = count_operations(p, plan->decoding_variant, order->tile_rows),
+                                        .load_bytes = account->key_bytes,
+                                        .workers = blocks,
+                                        .units = fmin((double)p->batch * p->kv_heads, fmax(blocks / readers, 1)),
+                                        .cache_bytes = (double)gpu->l2_bytes / L2_COPIES});
+    if (!order->splits) return;
+    Bundles each = bundles_of(order, p->kv_heads, &account->sequence);
+    account->explanation->splits = min64(ceil_div(order->teams, max64((int64_t)p->batch * each.bundles, 1)), each.cost);
+    // About one piece for each block is written, and read back before it leaves L2.
+    account->explanation->l2_bytes += 2 * blocks * plan->work.runs.rows * p->value_size * sizeof(float);
+}
+
+static void count_plan(Account *account, const Plan *plan, bool decodes, const Gpu *gpu) {
+    const Problem *p = account->problem;
+    count_copies(account, &plan->before), count_copies(account, &plan->after);
+    if (decodes) count_decoding(account, plan, gpu);
+    for (int32_t i = 0; i < plan->sweep_count && !decodes; i++) count_sweep(account, plan, &plan->sweeps[i], gpu);
+    // The kernel that fills the slots reads d_out before the sweep does.
+    double rows = (double)p->batch * p->heads * account->sequence.queries;
+    if (p->backward) exa_count_bytes(account, rows * p->value_size * type_bytes(p->type));
+}
+
+exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context, exa_explanation *explanation) {
+    const Gpu *gpu = NULL;
+    Rates rates = {.l2_bytes = CYCLES * L2_BYTES_PER_CYCLE};
+    Plan plan;
+    TRY(find_gpu(problem, context->device_name, &gpu, &rates.memory_bytes));
+    if (!context->device_name) TRY(exa_read_bandwidth(gpu, &rates.memory_bytes));
+    TRY(exa_plan_on_gpu(problem, gpu, NULL, &plan));
+    rates.operations = CYCLES * OPERATIONS_PER_CYCLE * gpu->multiprocessors;
+
+    Account account = exa_open_account(problem, explanation);
+    bool decodes = plan.decoding_variant && account.sequence.queries <= plan.work.runs.order.most_queries;
+    const Variant *variant = decodes ? plan.decoding_variant : plan.sweeps[0].variant;
+    if (variant) {
+        (void)snprintf(explanation->kernel, sizeof explanation->kernel, "%s", variant->name);
+        explanation->tile_queries = variant->tile_queries, explanation->tile_keys = variant->tile_keys;
+        if (variant->loader == FP8_LOADER) rates.operations *= 4.0 / 3; // the first product runs twice as fast
+        if (variant->type == EXA_FLOAT32) rates.operations /= 6;        // three products in TF32, each at half the rate
+    }
+    if (variant && explanation->operations > 0) count_plan(&account, &plan, decodes, gpu);
+    exa_close_account(&account, rates);
+    return EXA_OK;
+}

@@ -1,0 +1,146 @@
+// Tiles in shared memory: their loads, their products and their stores. A tile of n rows is some boxes of n x
+// BOX_COLUMNS elements; products leave out the columns of its last box that lie past the variant's size.
+#pragma once
+
+#include "kernels/fragment/fragment.cuh"
+#include "kernels/ptx/mma.cuh"
+#include "kernels/ptx/tma.cuh"
+
+// Tiles in shared memory, and products of them. A tile of n rows is some boxes of n x BOX_COLUMNS elements; products
+// leave out the columns of its last box that lie past the variant's size.
+
+enum {
+    QUERY_TILE_BYTES = TILE_QUERIES * BOXES * ROW_BYTES,
+    KEY_TILE_BYTES = TILE_KEYS * BOXES * ROW_BYTES,
+    VALUE_TILE_BYTES = TILE_KEYS * VALUE_BOXES * ROW_BYTES,
+};
+// Of the tile that gives a fragment its lines.
+enum { HEIGHT = KEYS_DOWN ? TILE_KEYS : TILE_QUERIES };
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+static __device__ __align__(128) char empty_box[COUNTDOWN * ROW_BYTES];
+
+INLINE bool has_box(const TensorMap *map, Slab slab, int box) { return slab.rows > 0 && box < map->boxes; }
+
+// As CUDA's guide says, a narrow box's rows take the swizzle's full width. The rest of each is left as it was.
+INLINE bool is_narrow(int box) { return narrow_columns(D) && box == BOXES - 1; }
+INLINE const CUtensorMap *map_of_box(const InputMap *input, int box) {
+    return is_narrow(box) ? &input->narrow : &input->map.encoded;
+}
+
+// Returns the bytes that the barrier must expect.
+INLINE int load_tile(void *to, int tile_rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
+    int row_bytes = 0;
+    UNROLLED_FOR (int box = 0; box < boxes; box++) {
+        uint32_t room = shared_address(to) + box * tile_rows * ROW_BYTES;
+        bool exists = has_box(&input->map, slab, box);
+        if (exists) load_box(room, map_of_box(input, box), slab, box, barrier);
+        else load_bytes(room, empty_box, tile_rows * ROW_BYTES, barrier);
+        row_bytes += exists && is_narrow(box) ? 2 * narrow_columns(D) : ROW_BYTES;
+    }
+    return tile_rows * row_bytes;
+}
+
+INLINE void prefetch_tile(const InputMap *input, Slab slab) {
+    UNROLLED_FOR (int box = 0; box < BOXES; box++)
+        if (has_box(&input->map, slab, box)) prefetch_box(map_of_box(input, box), slab, box);
+}
+
+INLINE void store_tile_box(const TensorMap *map, Slab slab, int box, uint32_t from) {
+    if (has_box(map, slab, box)) store_box(&map->encoded, slab, box, from);
+}
+
+// Loads the k-th piece along the head size of 16 rows of a tile.
+INLINE void load_tile_piece(uint32_t *piece, const void *tile, int tile_rows, int row, int k) {
+    load_piece(piece, piece_address(shared_address(tile) + (k / 4 * tile_rows + row) * ROW_BYTES, k % 4));
+}
+
+// s = (64 rows of `lines`, from `first`) x `positions`', over `depth` pieces. The first `held` come from registers.
+INLINE void issue_scores(float *s, int depth, const void *lines, int first, const uint32_t *pieces, int held,
+                         const void *positions) {
+    uint64_t a = descriptor(shared_address(lines) + first * ROW_BYTES, 16),
+             b = descriptor(shared_address(positions), 16);
+    UNROLLED_FOR (int k = 0; k < depth; k++) {
+        uint64_t right = b + (k / 4 * WIDTH * ROW_BYTES + k % 4 * 32) / 16;
+        if (k < held) mma_registers_nt(WIDTH, s, pieces + 4 * k, right, k > 0);
+        else mma_shared_nt(WIDTH, s, a + (k / 4 * HEIGHT * ROW_BYTES + k % 4 * 32) / 16, right, k > 0);
+    }
+    mma_commit();
+}
+
+// sums (+)= a packed fragment x `positions`. The caller commits.
+INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights, const void *positions, bool add) {
+    uint64_t b = descriptor(shared_address(positions), WIDTH * ROW_BYTES);
+    // One instruction must fit the registers that a thread starts with, and loading warps leave only 128.
+    int part = (GATHERS || FP8) && columns > 128 ? 128 : columns;
+    UNROLLED_FOR (int first = 0; first < columns; first += part)
+        UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++)
+            mma_registers_nn(part, sums + first / 2, weights + 4 * k,
+                             b + (first / BOX_COLUMNS * WIDTH * ROW_BYTES + k * WARP_BOX_BYTES) / 16, add || k > 0);
+}
+
+// Writing a warp's 16 rows of accumulators to a tensor. Warps store on their own, so no block-wide barrier is needed.
+
+INLINE Slab warp_slab(Slab tile, int first_row) {
+    Slab mine = {tile.batch, tile.head, tile.token + first_row, min(max(tile.rows - first_row, 0), STORE_ROWS)};
+    return mine;
+}
+
+// One box of float32 output goes straight from the registers. A thread's two lines have a factor each.
+INLINE void store_float32_box(const View *view, int columns, Slab slab, int box, const float *x, int pieces,
+                              const float *factor) {
+    int column = box * BOX_COLUMNS + first_position();
+    UNROLLED_FOR (int r = 0; r < 2; r++) {
+        int line = first_line() + 8 * r;
+        float *row = (float *)view->data + index_of(view, slab.batch, slab.head, slab.token + line, 0) + column;
+        UNROLLED_FOR (int i = 2 * r; i < 8 * pieces; i += 4)
+            if (line < slab.rows && column + position_of(i) < columns)
+                *(float2 *)(row + position_of(i)) = make_float2(x[i] * factor[r], x[i + 1] * factor[r]);
+    }
+}
+
+INLINE void stage_box(uint32_t staging, const float *x, int pieces, const float *factor) {
+    UNROLLED_FOR (int k = 0; k < pieces; k++) {
+        uint32_t piece[4];
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            piece[i] = pack_pair(OUT_TYPE, x[8 * k + 2 * i] * factor[i % 2], x[8 * k + 2 * i + 1] * factor[i % 2]);
+        store_piece(piece_address(staging, k), piece);
+    }
+}
+
+// This warp's own room for boxes on their way out, used in turn. One variant needs half of it for keys.
+enum { STAGING_BOXES = D == 192 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
+
+INLINE void store_float32_rows(const View *view, int columns, Slab slab, int first_box, const float *x, int pieces,
+                               const float *factor) {
+    UNROLLED_FOR (int box = 0; 4 * box < pieces; box++)
+        store_float32_box(view, columns, slab, first_box + box, x + 32 * box, min(pieces - 4 * box, 4), factor);
+    __syncwarp();
+}
+
+// `boxes_before` have gone through this staging since it was last known to be idle, or any even number more.
+INLINE void store_staged_rows(const TensorMap *map, Slab slab, int first_box, const float *x, int pieces,
+                              const float *factor, void *staging, int boxes_before) {
+    UNROLLED_FOR (int box = 0; 4 * box < pieces; box++) {
+        uint32_t room = shared_address(staging) + (uint32_t)(boxes_before + box) % STAGING_BOXES * WARP_BOX_BYTES;
+        AWAIT_STORES_READ(STAGING_BOXES - 1);
+        __syncwarp();
+        stage_box(room, x + 32 * box, min(pieces - 4 * box, 4), factor);
+        fence_shared();
+        __syncwarp();
+        if (lane() == 0) store_tile_box(map, slab, first_box + box, room);
+        commit_stores();
+    }
+}
+
+INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, const float *x, int pieces,
+                       const float *factor, void *staging, int boxes_before) {
+    if (RARELY(view->type == EXA_FLOAT32)) store_float32_rows(view, columns, slab, 0, x, pieces, factor);
+    else store_staged_rows(map, slab, 0, x, pieces, factor, staging, boxes_before);
+}
+
+INLINE void await_staging_idle(void) {
+    AWAIT_STORES_READ(0);
+    __syncwarp();
+}

@@ -1,0 +1,73 @@
+// How a GPU's blocks share the keys of sequences with few queries.
+//
+// A tile holds rows of all the heads of a group. A team of blocks takes a bundle of tiles, one each, and walks the same
+// keys together, which suits memory. All bundles are laid end to end, each as long as its cost, and that line is cut
+// into equal runs, one for each team. A run can thus hold only two pieces of bundles: one at each end.
+#ifndef EXA_SCHEDULE_STREAM_K_H
+#define EXA_SCHEDULE_STREAM_K_H
+
+#include "schedule/tiles.h"
+
+enum {
+    TILE_COST = 1,    // in blocks of keys; it comes first in a bundle
+    SHORTEST_RUN = 2, // shorter ones would cost more to join than they save
+};
+
+typedef struct {
+    uint32_t tiles;         // for each key head
+    uint32_t bundles, cost; // of each
+    Range blocks;
+} Bundles;
+
+SHARED Bundles bundles_of(const RunOrder *order, int32_t kv_heads, const Sequence *s) {
+    Bundles all = {0, 0, TILE_COST, {0, 0}};
+    Range rows = {0, s->queries};
+    if (s->queries == 0 || s->queries > order->most_queries) return all;
+    all.tiles = ((uint32_t)s->queries * order->group + order->tile_rows - 1) / order->tile_rows;
+    all.bundles = all.tiles * kv_heads / order->members;
+    all.blocks = blocks_of(keys_of_any(s, rows), order->tile_keys);
+    all.cost += all.blocks.end - all.blocks.begin;
+    return all;
+}
+
+SHARED int32_t run_length(const RunOrder *order, uint32_t total_cost) {
+    return max32((int32_t)((total_cost + order->teams - 1) / order->teams), SHORTEST_RUN);
+}
+
+// Those of a sequence's bundles that meet a team's run. The sequence starts at `start`.
+SHARED Range bundles_in_run(const Bundles *all, int32_t start, int32_t length, int32_t team) {
+    uint32_t from = max32(team * length - start, 0), to = max32((team + 1) * length - start, 0);
+    Range bundles = {(int32_t)(from / all->cost), (int32_t)((to + all->cost - 1) / all->cost)};
+    bundles.end = min32(bundles.end, (int32_t)all->bundles);
+    return bundles;
+}
+
+typedef struct {
+    Range blocks;
+    int32_t first_team, teams; // that hold a piece of the bundle; no teams if this one has none
+} Share;
+
+// What a team does of a bundle that starts at `start` and meets its run.
+SHARED Share share_of(const RunOrder *order, const Bundles *all, uint32_t start, uint32_t length, int32_t team) {
+    Share share = {all->blocks, (int32_t)(start / length), 1};
+    if (!order->splits) {
+        share.teams = share.first_team == team;
+        return share;
+    }
+    int32_t from = (int32_t)(team * length - start) - TILE_COST;
+    Range mine = {all->blocks.begin + from, all->blocks.begin + from + (int32_t)length};
+    share.blocks = intersect(all->blocks, mine);
+    share.teams = (int32_t)((start + all->cost - 1) / length) - share.first_team + 1;
+    return share;
+}
+
+// Each block has room for two pieces: the one that its run starts with, and the one that starts a bundle.
+SHARED int32_t room_of_piece(const RunOrder *order, int32_t first_team, int32_t team, int32_t member) {
+    return 2 * (team * order->members + member) + (team == first_team);
+}
+
+SHARED int32_t room_of_rank(const RunOrder *order, int32_t first_room, int32_t rank) {
+    return first_room + 2 * rank * order->members - (rank > 0);
+}
+
+#endif

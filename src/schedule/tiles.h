@@ -1,0 +1,149 @@
+// The order in which a GPU's blocks take tiles, and the order in which key tiles add to a row's dQ.
+//
+// Blocks claim tiles by counting upward. A key tile waits only for key tiles before it in the same plane, and those
+// have smaller claims, so some block is already at work on them: no wait can last, however few blocks are resident.
+#ifndef EXA_SCHEDULE_TILES_H
+#define EXA_SCHEDULE_TILES_H
+
+#include "core/visible.h"
+
+// A plane is one head of one sequence. Planes are taken in sections whose streamed tensors stay in L2 together; within
+// a section all planes' first tiles come first.
+typedef struct {
+    int32_t heads;          // planes in a sequence
+    int32_t tile_rows;      // queries or keys in a tile
+    int32_t section_rows;   // streamed rows that fit L2
+    int32_t section_unit;   // planes that stream the same rows
+    int32_t fewest_units;   // in a section, however long the sequence
+    int32_t fewest_queries; // shorter sequences are left to another kernel
+    bool tiles_keys;        // tiles hold keys and stream queries, not the reverse
+    bool descending;        // the last tile is the longest, so it goes first
+} TileOrder;
+
+// See stream_k.h.
+typedef struct {
+    int32_t tile_rows, tile_keys;
+    int32_t group;   // query heads for each key head
+    int32_t members; // blocks in a team; their number divides any sequence's tiles
+    int32_t teams;
+    int32_t most_queries; // longer sequences are left to another kernel
+    bool splits;          // if not, a bundle goes whole to the run in which it starts
+} RunOrder;
+
+typedef struct {
+    int32_t plane, tile;
+} TilePlace;
+
+SHARED int32_t tiled_rows(const TileOrder *order, const Sequence *s) {
+    return order->tiles_keys ? s->keys : s->queries < order->fewest_queries ? 0 : s->queries;
+}
+SHARED int32_t streamed_rows(const TileOrder *order, const Sequence *s) {
+    return order->tiles_keys ? s->queries : s->keys;
+}
+
+SHARED int32_t planes_in_section(const TileOrder *order, uint32_t planes, int32_t streamed) {
+    uint32_t units = planes / order->section_unit;
+    uint32_t most = max32(order->fewest_units, order->section_rows / max32(streamed, 1));
+    uint32_t sections = (units + most - 1) / most;
+    return (int32_t)((units + sections - 1) / sections) * order->section_unit;
+}
+
+// `claim` is below planes * tiles. A smaller section comes first, since as the last it would end unbalanced.
+SHARED TilePlace place_of_claim(const TileOrder *order, uint32_t claim, uint32_t planes, uint32_t tiles,
+                                uint32_t section) {
+    uint32_t rest = planes % section, in_rest = claim < rest * tiles;
+    uint32_t first_plane = in_rest ? 0 : rest + (claim - rest * tiles) / (section * tiles) * section;
+    uint32_t within = claim - first_plane * tiles, width = in_rest ? rest : section, rank = within / width;
+    TilePlace place = {(int32_t)(first_plane + within - rank * width),
+                       (int32_t)(order->descending ? tiles - 1 - rank : rank)};
+    return place;
+}
+
+// The keys that some of a block's rows may see, and those that all of them see, masks aside.
+typedef struct {
+    Range any, all;
+} Reach;
+
+SHARED Range rows_of_block(const Sequence *s, int32_t first, int32_t rows) {
+    Range block = {first, min32(first + rows, s->queries)};
+    return block;
+}
+
+SHARED Reach window_reach(const Sequence *s, Range rows) {
+    Reach reach = {keys_of_any(s, rows), keys_of_all(s, rows)};
+    return reach;
+}
+
+// The reach of a block of rows under the window and key ranges. A whole warp calls it.
+SHARED Reach reach_of_rows(const Problem *p, const Sequence *s, int32_t batch, Range rows) {
+    if (!present(&p->key_start) && !present(&p->key_end)) return window_reach(s, rows);
+    Reach mine = {{INT32_MAX, 0}, {0, INT32_MAX}};
+    ROLLED_FOR (int32_t row = rows.begin + warp_lane(); row < rows.end; row += TEAM) {
+        Range keys = keys_of_row(p, s, batch, row);
+        mine.all = intersect(mine.all, keys);
+        if (keys.begin < keys.end)
+            mine.any.begin = min32(mine.any.begin, keys.begin), mine.any.end = max32(mine.any.end, keys.end);
+    }
+    Reach reach = {{LEAST_OF_LANES(mine.any.begin), MOST_OF_LANES(mine.any.end)},
+                   {MOST_OF_LANES(mine.all.begin), LEAST_OF_LANES(mine.all.end)}};
+    return reach;
+}
+
+// The blocks of `size` that a range touches.
+SHARED Range blocks_of(Range range, uint32_t size) {
+    Range none = {0, 0}, blocks = {(int32_t)(range.begin / size), (int32_t)((range.end + size - 1) / size)};
+    return range.begin < range.end ? blocks : none;
+}
+
+// A tile may be split into 2^bits parts, which take the blocks that it meets in turn. So parts are equally long under
+// any window, and one of keys waits only for the same part of earlier tiles. These two count a part's own blocks.
+SHARED Range blocks_of_part(Range blocks, int32_t part, int32_t bits) {
+    int32_t rounding = (1 << bits) - 1 - part;
+    Range own = {(blocks.begin + rounding) >> bits, (blocks.end + rounding) >> bits};
+    return own;
+}
+
+SHARED uint32_t block_of_part(uint32_t own, int32_t part, int32_t bits) { return (own << bits) + part; }
+
+// What a mask says of some rows and the tile that holds `key`: EXA_TILE_EMPTY, EXA_TILE_FULL or TILE_MIXED. The rows
+// of a packed sequence may straddle the mask's tiles.
+SHARED int32_t mask_class(const TileMask *mask, const Sequence *s, int32_t batch, int32_t head, Range rows,
+                          int32_t key) {
+    int32_t token = s->q_start + rows.begin, kind = min32(mask_tile(mask, batch, head, token, key), TILE_MIXED);
+    while ((token = (token | (EXA_MASK_TILE - 1)) + 1) < s->q_start + rows.end)
+        if (mask_tile(mask, batch, head, token, key) != kind) return TILE_MIXED;
+    return kind;
+}
+
+// The key tile that adds to a query block's dQ just before `tile`, which is not the first to add. Under a mask,
+// `contributors` has a bit for each tile that adds; without one it is NULL, and all tiles in reach do.
+SHARED int32_t previous_contributor(const uint32_t *contributors, int32_t tile) {
+    if (!contributors) return tile - 1;
+    int32_t word = tile / 32;
+    uint32_t below = contributors[word] & ((1U << tile % 32) - 1);
+    while (!below) below = contributors[--word];
+    return word * 32 + highest_bit(below);
+}
+
+// Scratch is kept per block of `rows` queries. This is the first such slot of a sequence, within a head's slots.
+SHARED int32_t first_slot(const Problem *p, int32_t batch, int32_t q_start, uint32_t rows) {
+    return (int32_t)(p->packed ? q_start / rows + batch : batch * ((p->queries + rows - 1) / rows));
+}
+
+SHARED int64_t slots_per_head(const Problem *p, int32_t rows) {
+    return p->packed ? p->queries / rows + (int64_t)p->batch : p->batch * ceil_div(p->queries, rows);
+}
+
+// The sequence that a slot belongs to. Packed offsets must not fall.
+SHARED int32_t sequence_of_slot(const Problem *p, int32_t slot, uint32_t rows) {
+    if (!p->packed) return (int32_t)(slot / ((p->queries + rows - 1) / rows));
+    int32_t low = 0, high = p->batch - 1;
+    while (low < high) {
+        int32_t middle = high - (high - low) / 2;
+        if (first_slot(p, middle, allotted_rows(&p->cu_seqlens, middle, p->queries).begin, rows) <= slot) low = middle;
+        else high = middle - 1;
+    }
+    return low;
+}
+
+#endif
