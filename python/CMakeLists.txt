@@ -23,7 +23,8 @@ if(SKBUILD)
 else()
     # With the modules beside the extension, the package can be imported from the build folder.
     add_custom_target(exattn_python_modules
-        COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/exattn ${package}
+        COMMAND ${CMAKE_COMMAND} -DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/exattn -DPACKAGE=${package}
+                -P ${CMAKE_CURRENT_SOURCE_DIR}/copy_modules.cmake
         COMMENT "Copying the Python modules")
     add_dependencies(exattn_python exattn_python_modules)
 endif()
