@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from exattn import _native
-from exattn._frameworks.base import Array, plain_number
+from exattn._frameworks.base import Array, plain_number, refuse_gradients
 from exattn._frameworks.registry import framework_of
-from exattn._problem import layout_number, refuse_gradients, scale_fields
+from exattn._problem import layout_number, scale_fields
 
 _EIGHT_BITS = ("float8_e4m3fn", "float8_e5m2", "int8")
 

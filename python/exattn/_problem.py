@@ -1,6 +1,5 @@
 """The one place where Python's keywords become the C interface's fields. The C library checks their values."""
 
-import sys
 from numbers import Real
 from typing import Any, Never
 
@@ -133,23 +132,3 @@ def normalise(
     if batch_invariant:
         problem["batch_invariant"] = 1
     return problem
-
-
-def refuse_gradients(fields: Problem, obstacle: str) -> None:
-    for name, value in fields.items():
-        if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            raise NotImplementedError(f"{name} requires grad, but {obstacle} has no backward pass; use torch.no_grad()")
-
-
-def refuse_serving_gradients(problem: Problem) -> None:
-    """What the backward pass would refuse is refused at the forward call, where the traceback helps."""
-    widths = [getattr(getattr(problem[name], "dtype", None), "itemsize", 0) for name in "qkv"]
-    if "page_table" in problem:
-        obstacle = "page_table is given, and a paged cache"
-    elif 1 in widths:
-        obstacle = f"{'qkv'[widths.index(1)]} has 8 bits, and such an input"
-    elif widths[0] == 4 and 2 in widths:
-        obstacle = f"{'qkv'[widths.index(2)]} has 16 bits under float32 queries, and such a cache"
-    else:
-        return
-    refuse_gradients(problem, obstacle)

@@ -132,3 +132,9 @@ def refuse_masked(value: object, name: str) -> None:
             f"{_KEYWORDS.get(name, name)} is a masked array, whose mask would be ignored; pass a plain array, such as "
             "its filled(), and hide keys with a boolean mask="
         )
+
+
+def refuse_gradients(fields: Problem, obstacle: str) -> None:
+    for name, value in fields.items():
+        if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+            raise NotImplementedError(f"{name} requires grad, but {obstacle} has no backward pass; use torch.no_grad()")

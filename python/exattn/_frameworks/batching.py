@@ -1,8 +1,8 @@
 """Turns a mapped call (vmap) into one call on a larger batch, where that copies no mask or bias."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from exattn._frameworks.base import Array, Framework, Problem
+from exattn._frameworks.base import Array, Problem
 
 # The rank of each field whose first axis is the batch.
 _WHOLE = {"q": 4, "k": 4, "v": 4, "out": 4, "out_rest": 4, "d_out": 4, "lse": 3, "d_lse": 3}
@@ -12,7 +12,7 @@ _BROADCAST = {"key_start": 2, "key_end": 2, "alibi": 2, "q_scale": 4, "k_scale":
 _OBSTACLES = ("dropout", "cu_seqlens", "page_table", "block_mask.tiles")
 
 
-def fold(framework: Framework, problem: Problem, mapped: Collection[str], size: int) -> Problem | None:
+def fold(broadcast: Callable[..., Array], problem: Problem, mapped: Collection[str], size: int) -> Problem | None:
     """The `mapped` fields have one more axis in front, of `size`. None means that it takes a call for each index."""
     if any(name in problem for name in _OBSTACLES) or any(name not in _WHOLE | _BROADCAST for name in mapped):
         return None
@@ -29,7 +29,7 @@ def fold(framework: Framework, problem: Problem, mapped: Collection[str], size: 
         if name in ("mask", "bias") and (name not in mapped or shape[0] != batch):
             return None
         array = problem[name].reshape(size if name in mapped else 1, *shape)
-        folded[name] = framework.broadcast(array, (size, batch, *shape[1:])).reshape(size * batch, *shape[1:])
+        folded[name] = broadcast(array, (size, batch, *shape[1:])).reshape(size * batch, *shape[1:])
     return folded
 
 

@@ -1,7 +1,7 @@
-"""JAX arrays. XLA allocates the results, so a call is checked and shaped on NumPy arrays that hold nothing."""
+"""JAX arrays."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from exattn import _native, _operators
 from exattn._frameworks.base import Array, Framework, Problem, refuse_masked
 from exattn._frameworks.jax import xla
-from exattn._frameworks.registry import named_framework
+from exattn._frameworks.numpy import FRAMEWORK as NUMPY
 
 
 def _seed_words(seed: Array) -> Array:
@@ -36,20 +36,12 @@ def _refuse() -> NoReturn:
     )
 
 
-class JAX(Framework):
-    array_type = jax.Array
-    float32 = np.float32
+class JAX(xla.Placeholders, Framework):
     int32 = np.int32
 
     @property
     def handle(self) -> object:  # type: ignore[override]
         _refuse()
-
-    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
-        return np.ndarray(shape, dtype, np.empty(1, dtype).view(np.uint8), strides=(0,) * len(shape))
-
-    def empty_like(self, like: Array) -> Array:
-        return self.empty(like, like.shape, like.dtype)
 
     def is_on_cpu(self, array: Array) -> bool:
         return False
@@ -70,7 +62,7 @@ class JAX(Framework):
         if "block_mask.bits" in arrays:  # the one array that must be dense
             shapes["block_mask.bits"] = np.empty(arrays["block_mask.bits"].shape, np.int32)
         _operators.add_results(self, shapes, with_lse=True)
-        _native.explain(named_framework("numpy").handle, shapes)  # raises now what XLA would report only as it runs
+        _native.explain(NUMPY.handle, shapes)  # raises now what XLA would report only as it runs
         results: tuple[Array, Array] = xla.attention(xla.hashable(scalars), bool(return_lse), arrays)
         return results
 

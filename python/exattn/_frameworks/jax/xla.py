@@ -8,13 +8,13 @@ from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from exattn import _native, _operators
 from exattn._frameworks import batching
-from exattn._frameworks.base import Array, Framework, Problem
-from exattn._frameworks.registry import named_framework
+from exattn._frameworks.base import Array, Arrays, Problem
 
 Scalars: TypeAlias = tuple[tuple[str, int | float], ...]
 
@@ -25,6 +25,19 @@ if not (_handlers := _native.xla_handlers()):
     raise ImportError("exattn was built without XLA's header: install jaxlib, and then build exattn again")
 for _platform, _handler in _handlers.items():
     jax.ffi.register_ffi_target(_TARGET, _handler, platform=_platform)
+
+
+class Placeholders(Arrays):
+    """XLA allocates the results, so a call is checked and shaped on NumPy arrays that hold nothing."""
+
+    array_type = jax.Array
+    float32 = np.float32
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+        return np.ndarray(shape, dtype, np.empty(1, dtype).view(np.uint8), strides=(0,) * len(shape))
+
+    def empty_like(self, like: Array) -> Array:
+        return self.empty(like, like.shape, like.dtype)
 
 
 def hashable(scalars: Problem) -> Scalars:
@@ -55,14 +68,15 @@ def _spec(array: Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(array).sharding.spec)
 
 
-def _foreign_call(framework: Framework, scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
+def _foreign_call(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
+    placeholders = Placeholders()
     problem: Problem = arrays | dict(scalars)
     if "d_out" in arrays:
-        _operators.add_gradients(framework, problem, wanted)
+        _operators.add_gradients(placeholders, problem, wanted)
     else:
-        _operators.add_results(framework, problem, with_lse=True)
+        _operators.add_results(placeholders, problem, with_lse=True)
         if "out_rest" in wanted:
-            problem["out_rest"] = framework.empty(problem["out"], problem["out"].shape, jnp.int8)
+            problem["out_rest"] = placeholders.empty(problem["out"], problem["out"].shape, jnp.int8)
     results = [name for name in problem if name not in arrays and name not in dict(scalars)]
     fields = "".join(f"{word} " for word in (*arrays, *results, *(f"{name}={_bits(x)}" for name, x in scalars)))
     shapes = [jax.ShapeDtypeStruct(problem[name].shape, problem[name].dtype) for name in results]
@@ -78,8 +92,7 @@ def _refuse_second_derivative(primals: Any, tangents: Any) -> NoReturn:
 
 def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Problem:
     """The results of the forward pass or, given d_out, the gradients of q, k and v. `wanted` names more of either."""
-    framework = named_framework("jax")
-    call = jax.custom_batching.custom_vmap(partial(_foreign_call, framework, scalars, wanted))
+    call = jax.custom_batching.custom_vmap(partial(_foreign_call, scalars, wanted))
 
     @call.def_vmap
     def mapped_call(size: int, are_mapped: Sequence[dict[str, bool]], arrays: Problem) -> tuple[Problem, Any]:
@@ -88,7 +101,7 @@ def _run_pass(scalars: Scalars, wanted: Sequence[str], arrays: Problem) -> Probl
         arrays, first = arrays | mapped, next(iter(given.values()))
         # The gradients of a bias and of sinks are sums over the batch.
         sums = wanted and "d_out" in arrays
-        folded = None if sums else batching.fold(framework, arrays | dict(scalars), mapped, size)
+        folded = None if sums else batching.fold(jnp.broadcast_to, arrays | dict(scalars), mapped, size)
         if folded is None:
             results = jax.lax.map(lambda one: call(arrays | one), mapped)
         else:

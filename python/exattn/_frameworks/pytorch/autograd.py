@@ -14,10 +14,24 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from exattn import _operators
-from exattn._frameworks.base import Problem
+from exattn._frameworks.base import Problem, refuse_gradients
 from exattn._frameworks.pytorch import rest
 from exattn._frameworks.pytorch.schemas import BACKWARD, OPTIONS, as_arguments, as_problem, ops
 from exattn._frameworks.pytorch.seeds import keep_seed
+
+
+def refuse_serving_gradients(problem: Problem) -> None:
+    """What the backward pass would refuse is refused at the forward call, where the traceback helps."""
+    widths = [getattr(getattr(problem[name], "dtype", None), "itemsize", 0) for name in "qkv"]
+    if "page_table" in problem:
+        obstacle = "page_table is given, and a paged cache"
+    elif 1 in widths:
+        obstacle = f"{'qkv'[widths.index(1)]} has 8 bits, and such an input"
+    elif widths[0] == 4 and 2 in widths:
+        obstacle = f"{'qkv'[widths.index(2)]} has 16 bits under float32 queries, and such a cache"
+    else:
+        return
+    refuse_gradients(problem, obstacle)
 
 
 def refuse_trained_slopes(problem: Problem) -> None:

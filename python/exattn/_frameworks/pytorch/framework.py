@@ -10,13 +10,11 @@ from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-import exattn.torch_ops  # noqa: F401 (registers the kernels)
 from exattn import _native, _operators
 from exattn._frameworks.base import Array, Framework, Problem
-from exattn._frameworks.pytorch import autograd, meta
+from exattn._frameworks.pytorch import autograd, kernels, meta
 from exattn._frameworks.pytorch.autocast import lowered, reading_type
 from exattn._frameworks.pytorch.schemas import APPENDED, as_arguments, ops
-from exattn._problem import refuse_serving_gradients
 
 _DIFFERENTIABLE = tuple(_operators.GRADIENT_OF)
 _PLAIN_TYPES = frozenset((Tensor, Parameter, int, float, type(None)))
@@ -50,7 +48,7 @@ def _is_differentiated(problem: Problem) -> bool:
 def _refuse_what_has_no_gradient(problem: Problem) -> None:
     if "out" in problem:
         raise ValueError("out= has no autograd, but an argument requires grad; leave it out, or use torch.no_grad()")
-    refuse_serving_gradients(problem)
+    autograd.refuse_serving_gradients(problem)
     autograd.refuse_trained_slopes(problem)
 
 
@@ -194,3 +192,4 @@ class PyTorch(Framework):
 
 
 FRAMEWORK = PyTorch()
+kernels.register(FRAMEWORK)

@@ -7,7 +7,6 @@ import torch
 
 from exattn._frameworks import batching
 from exattn._frameworks.pytorch.schemas import as_arguments, as_problem
-from exattn._frameworks.registry import named_framework
 
 
 def _at(argument: Any, axis: Any, index: int) -> Any:
@@ -30,8 +29,7 @@ def map_as_batch(
     problem = as_problem(arguments, names)
     mapped = {name: problem[name].movedim(a, 0) for name, a in zip(names, axes, strict=False) if a is not None}
     sums_over_batch = "needs_d_bias" in problem or "needs_d_sinks" in problem
-    framework = named_framework("torch")
-    folded = None if sums_over_batch else batching.fold(framework, problem | mapped, mapped, info.batch_size)
+    folded = None if sums_over_batch else batching.fold(torch.broadcast_to, problem | mapped, mapped, info.batch_size)
     if folded is None:
         return map_in_turn(operator, info, axes, *arguments)
     results = operator(*as_arguments(folded | {"needs_d_bias": False, "needs_d_sinks": False}, names))
