@@ -93,7 +93,8 @@ def explain(
     else:
         raise ValueError("dtype and kv_dtype go with shapes, but q is an array, which has its own type")
     out, return_lse = arguments.pop("out", None), arguments.pop("return_lse", False)
-    problem = normalise(arrays, *map(arguments.pop, "qkv"), **arguments)
+    q, k, v = map(arguments.pop, "qkv")
+    problem = normalise(arrays, q, k, v, arguments)
     if out is not None:
         problem["out"] = out
     arrays.check_arrays(problem)

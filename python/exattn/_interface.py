@@ -1,15 +1,37 @@
 """The public functions."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 from exattn import _native, _operators
 from exattn._block_mask import BlockMask
 from exattn._frameworks.base import Array
 from exattn._frameworks.registry import framework_of
-from exattn._problem import common_fields, layout_number, normalise
+from exattn._problem import layout_number, normalise
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, out: Array = None, **options: Any) -> Any:
+    framework = framework_of(q, "q")
+    problem = normalise(framework, q, k, v, options)
+    if "dropout" in problem and options.get("seed") is None:
+        problem["device_seed"] = framework.draw_seed(q)
+    if out is not None:
+        problem["out"] = out
+    results = framework.attention(problem, return_lse)
+    if out is not None:
+        framework.note_written([out])
+    return results if return_lse else results[0]
+
+
+def _declares(body: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Lends `body` a signature and a docstring. Python then hands it only the keywords that a caller gave."""
+    return functools.partial(functools.update_wrapper, body)  # type: ignore[return-value]
+
+
+@_declares(_attention)
 def attention(
     q: Array,
     k: Array,
@@ -78,53 +100,6 @@ def attention(
     Returns:
         out, (batch, queries, heads, value size), or (out, lse). It is bfloat16 if q has 8 bits.
     """
-    framework = framework_of(q, "q")
-    # Handing on every keyword would be a fifth of a small call's cost.
-    if (
-        softcap is alibi is sinks is bias is mask is q_lengths is cu_seqlens is cu_seqlens_k is key_range is None
-        and seed is out is page_table is q_scale is k_scale is v_scale is window is None
-        and not (dropout or batch_invariant)
-    ):
-        problem = common_fields(framework, q, k, v, causal, offset, scale, kv_lengths, layout, deterministic)
-        results = framework.attention(problem, return_lse)
-        return results if return_lse else results[0]
-    problem = normalise(
-        framework,
-        q,
-        k,
-        v,
-        causal=causal,
-        window=window,
-        offset=offset,
-        scale=scale,
-        softcap=softcap,
-        alibi=alibi,
-        sinks=sinks,
-        bias=bias,
-        mask=mask,
-        key_range=key_range,
-        q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        cu_seqlens=cu_seqlens,
-        cu_seqlens_k=cu_seqlens_k,
-        dropout=dropout,
-        seed=seed,
-        layout=layout,
-        deterministic=deterministic,
-        page_table=page_table,
-        q_scale=q_scale,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        batch_invariant=batch_invariant,
-    )
-    if dropout and seed is None:
-        problem["device_seed"] = framework.draw_seed(q)
-    if out is not None:
-        problem["out"] = out
-    results = framework.attention(problem, return_lse)
-    if out is not None:
-        framework.note_written([out])
-    return results if return_lse else results[0]
 
 
 def backward(
@@ -154,7 +129,7 @@ def backward(
         options: Those of the forward call, but for return_lse. Dropout needs that call's seed.
     """
     framework = framework_of(q, "q")
-    problem = normalise(framework, q, k, v, **options)
+    problem = normalise(framework, q, k, v, options)
     if "dropout" in problem and options.get("seed") is None:
         raise ValueError("dropout needs the seed of the forward pass; give the same seed to both")
     problem |= {"out": out, "lse": lse, "d_out": d_out} | ({} if d_lse is None else {"d_lse": d_lse})

@@ -1,11 +1,14 @@
 """The one place where Python's keywords become the C interface's fields. The C library checks their values."""
 
 from numbers import Real
-from typing import Any, Never
+from typing import Any, TypeAlias
 
 from exattn import _native
 from exattn._block_mask import BlockMask, block_mask_fields
 from exattn._frameworks.base import Array, Arrays, Framework, Problem, plain_number
+from exattn._options import OPTIONS, SCALES, fields_of
+
+Keywords: TypeAlias = dict[str, Any]
 
 
 def layout_number(layout: str) -> int:
@@ -18,12 +21,6 @@ def _pair(value: object, name: str, meaning: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"{name} must be a pair, {meaning}, not {type(value).__name__} {value!r:.40}")
     return value[0], value[1]
-
-
-def _put_given(problem: Problem, **fields: object) -> None:
-    for name, value in fields.items():
-        if value is not None:
-            problem[name] = value
 
 
 def scale_fields(framework: Arrays, like: Array, **scales: float | Array | None) -> Problem:
@@ -43,92 +40,73 @@ def scale_fields(framework: Arrays, like: Array, **scales: float | Array | None)
     return fields
 
 
-def common_fields(
-    framework: Arrays,
-    q: Array,
-    k: Array,
-    v: Array,
-    causal: bool,
-    offset: int | Array | None,
-    scale: float | None,
-    kv_lengths: Array | None,
-    layout: str,
-    deterministic: bool,
-) -> Problem:
-    """The share of `normalise` that most calls need."""
-    problem: Problem = {"q": q, "k": k, "v": v}
-    if causal:
-        problem["causal"] = 1
-    if layout != "bshd":
-        problem["layout"] = layout_number(layout)
-    if not deterministic:
-        problem["nondeterministic"] = 1
-    if offset is not None:
-        problem["sequence_offsets" if isinstance(offset, framework.array_type) else "offset"] = offset
-    if scale is not None:
-        problem["scale"] = scale
-    if kv_lengths is not None:
-        problem["kv_lengths"] = kv_lengths
-    return problem
+def _read_window(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    left, right = _pair(options["window"], "window", "(left, right)")
+    problem["window[0]"], problem["window[1]"] = -1 if left is None else left, -1 if right is None else right
 
 
-def normalise(
-    framework: Arrays,
-    q: Array,
-    k: Array,
-    v: Array,
-    /,
-    *,
-    causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    offset: int | Array | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi: Array | None = None,
-    sinks: Array | None = None,
-    bias: Array | None = None,
-    mask: Array | BlockMask | None = None,
-    key_range: tuple[Array | None, Array | None] | None = None,
-    q_lengths: Array | None = None,
-    kv_lengths: Array | None = None,
-    cu_seqlens: Array | None = None,
-    cu_seqlens_k: Array | None = None,
-    dropout: float = 0.0,
-    seed: int | Array | None = None,
-    layout: str = "bshd",
-    deterministic: bool = True,
-    page_table: Array | None = None,
-    q_scale: float | Array | None = None,
-    k_scale: float | Array | None = None,
-    v_scale: float | Array | None = None,
-    batch_invariant: bool = False,
-    **unknown: Never,
-) -> Problem:
-    if unknown:
-        raise TypeError(f"{next(iter(unknown))} is not among the options, which are the keywords of exattn.attention")
-    problem = common_fields(framework, q, k, v, causal, offset, scale, kv_lengths, layout, deterministic)
-    if window is not None:
-        left, right = _pair(window, "window", "(left, right)")
-        problem["window[0]"], problem["window[1]"] = -1 if left is None else left, -1 if right is None else right
-    if key_range is not None:
-        start, end = _pair(key_range, "key_range", "(start, end)")
-        _put_given(problem, key_start=start, key_end=end)
+def _read_key_range(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    ends = zip(("key_start", "key_end"), _pair(options["key_range"], "key_range", "(start, end)"), strict=True)
+    problem |= {name: end for name, end in ends if end is not None}
+
+
+def _read_offset(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    offset = options["offset"]
+    problem["sequence_offsets" if isinstance(offset, framework.array_type) else "offset"] = offset
+
+
+def _read_seed(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    seed = options["seed"]
+    problem["device_seed" if isinstance(seed, framework.array_type) else "seed"] = seed
+
+
+def _read_mask(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    mask = options["mask"]
     if isinstance(mask, BlockMask) and isinstance(framework, Framework):
-        problem |= block_mask_fields(mask, framework, q, layout)
-    elif mask is not None:
+        problem |= block_mask_fields(mask, framework, problem["q"], options.get("layout", "bshd"))
+    else:
         problem["mask"] = mask
-    if dropout:
-        problem["dropout"] = dropout
-    if seed is not None:
-        problem["device_seed" if isinstance(seed, framework.array_type) else "seed"] = seed
-    if not (softcap is alibi is sinks is bias is None):
-        _put_given(problem, softcap=softcap, alibi=alibi, sinks=sinks, bias=bias)
-    if not (q_lengths is cu_seqlens is cu_seqlens_k is None):
-        _put_given(problem, q_lengths=q_lengths, cu_seqlens=cu_seqlens, cu_seqlens_k=cu_seqlens_k)
-    if page_table is not None:
-        problem["page_table"] = page_table
-    if not (q_scale is k_scale is v_scale is None):
-        problem |= scale_fields(framework, q, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
-    if batch_invariant:
-        problem["batch_invariant"] = 1
+
+
+def _read_scales(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    """The first that is met reads them all."""
+    scales = {name: options.get(name) for name in SCALES if name not in problem}
+    problem |= scale_fields(framework, problem["q"], **scales)
+
+
+# Keywords with a form of their own. The table says how to read the others, and most calls give only those.
+_READERS = {
+    "window": _read_window,
+    "key_range": _read_key_range,
+    "offset": _read_offset,
+    "seed": _read_seed,
+    "mask": _read_mask,
+} | dict.fromkeys(SCALES, _read_scales)
+_AS_GIVEN = {name for name, option in OPTIONS.items() if option.keyword == name and name.isidentifier()}
+_AS_GIVEN -= {*_READERS, "layout"}
+_FLAGS = _AS_GIVEN.intersection(fields_of("flag"))
+_UNLESS_FALSE = _FLAGS | {"dropout"}
+_UNLESS_NONE = _AS_GIVEN - _UNLESS_FALSE
+
+
+def normalise(framework: Arrays, q: Array, k: Array, v: Array, options: Keywords) -> Problem:
+    """Looks only at the keywords that are given, so a call pays for no other, and none can be passed over."""
+    problem: Problem = {"q": q, "k": k, "v": v}
+    for keyword, value in options.items():
+        if keyword in _UNLESS_NONE:
+            if value is not None:
+                problem[keyword] = value
+        elif keyword in _UNLESS_FALSE:
+            if value:
+                problem[keyword] = 1 if keyword in _FLAGS else value
+        elif keyword == "layout":
+            if value != "bshd":
+                problem["layout"] = layout_number(value)
+        elif keyword == "deterministic":
+            if not value:
+                problem["nondeterministic"] = 1
+        elif keyword not in _READERS:
+            raise TypeError(f"{keyword} is not among the options, which are the keywords of exattn.attention")
+        elif value is not None:
+            _READERS[keyword](framework, problem, options)
     return problem

@@ -9,18 +9,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from exattn import _native
+from exattn._options import OPTIONS
 
 Array: TypeAlias = Any  # naming the frameworks' types would import them
 Problem: TypeAlias = dict[str, Any]  # keyed by the names of the C structs' fields; what is left out keeps its default
 
 _OLDEST = {"torch": ("PyTorch", [2, 11]), "jax": ("JAX", [0, 10]), "transformers": ("Transformers", [5, 17])}
 _MOST_KEPT_WORDS = 2**24
-_KEYWORDS = {
-    "sequence_offsets": "offset",
-    "key_start": "key_range[0]",
-    "key_end": "key_range[1]",
-    "device_seed": "seed",
-}
 
 
 class Arrays(ABC):
@@ -128,9 +123,10 @@ def plain_number(value: Any) -> Any:
 def refuse_masked(value: object, name: str) -> None:
     """NumPy's masked arrays show only their data to C and to JAX."""
     if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        keyword = (name in OPTIONS and OPTIONS[name].keyword) or name
         raise TypeError(
-            f"{_KEYWORDS.get(name, name)} is a masked array, whose mask would be ignored; pass a plain array, such as "
-            "its filled(), and hide keys with a boolean mask="
+            f"{keyword} is a masked array, whose mask would be ignored; pass a plain array, such as its filled(), "
+            "and hide keys with a boolean mask="
         )
 
 

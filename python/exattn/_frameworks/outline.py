@@ -7,9 +7,7 @@ from typing import Any
 
 from exattn import _native
 from exattn._frameworks.base import Array, Arrays
-
-_INTEGERS = ("offset", "q_lengths", "kv_lengths", "cu_seqlens", "cu_seqlens_k", "page_table")
-_SCALES = ("q_scale", "k_scale", "v_scale")
+from exattn._options import OPTIONS, SCALES
 
 
 class TypeName(str):
@@ -59,13 +57,13 @@ def _outline(value: object, name: str, dtype: object) -> object:
 
 def outline_arguments(arguments: dict[str, Any], dtype: TypeName, kv_dtype: TypeName) -> dict[str, Any]:
     """Gives each shape the type that its role usually has."""
-    types: dict[str, object] = {"q": dtype, "k": kv_dtype, "v": kv_dtype, "mask": "bool", "seed": "int64"}
-    types |= dict.fromkeys(_INTEGERS, "int32") | dict.fromkeys(("alibi", "sinks", *_SCALES), "float32")
-    types["out"] = types["bias"] = "bfloat16" if dtype.itemsize == 1 else dtype
+    out_type = "bfloat16" if dtype.itemsize == 1 else dtype
+    types: dict[str, object] = {"q": dtype, "k": kv_dtype, "v": kv_dtype, "out": out_type}
+    types |= {x.keyword: out_type if x.dtype == "out" else x.dtype for x in OPTIONS.values() if x.keyword and x.dtype}
     outlined = dict(arguments)
-    for name in types.keys() & arguments.keys():
-        is_number = name in _SCALES and isinstance(arguments[name], Real)
-        outlined[name] = _outline((1,) if is_number else arguments[name], name, types[name])
-    if is_shape(arguments.get("key_range")):
-        outlined["key_range"] = tuple(_outline(end, "key_range", "int32") for end in arguments["key_range"])
+    for name, value in arguments.items():
+        if name in types:
+            outlined[name] = _outline((1,) if name in SCALES and isinstance(value, Real) else value, name, types[name])
+        elif f"{name}[0]" in types and is_shape(value):
+            outlined[name] = tuple(_outline(end, name, types[f"{name}[0]"]) for end in value)
     return outlined

@@ -9,7 +9,7 @@ from torch.nn import functional
 from exattn._frameworks.pytorch.framework import FRAMEWORK
 from exattn._frameworks.pytorch.symbolic import known
 from exattn._interface import attention
-from exattn._problem import common_fields
+from exattn._problem import normalise
 from exattn._sdpa import axes, shards
 
 
@@ -86,13 +86,15 @@ def _attend_locally(
     turned = known((strides[1] < strides[2]) & (q[2] != 1))
     if turned:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    layout: Any = "bshd" if turned else "bhsd"
-    if mask is None and not dropout:  # binding the keywords would be a tenth of a small call's cost
-        problem = common_fields(FRAMEWORK, query, key, value, causal, offset, scale, None, layout, True)
-        out = FRAMEWORK.attention(problem, False)[0]
-    else:
-        options: dict[str, Any] = {"bias" if mask is not None and mask.is_floating_point() else "mask": mask}
-        out = attention(
-            query, key, value, causal=causal, offset=offset, scale=scale, dropout=dropout, layout=layout, **options
-        )
+    options: dict[str, Any] = {} if turned else {"layout": "bhsd"}
+    if causal:
+        options["causal"], options["offset"] = True, offset
+    if mask is not None:
+        options["bias" if mask.is_floating_point() else "mask"] = mask
+    if scale is not None:
+        options["scale"] = scale
+    if dropout:
+        out: Tensor = attention(query, key, value, dropout=dropout, **options)
+    else:  # two steps fewer, for the many small calls
+        out = FRAMEWORK.attention(normalise(FRAMEWORK, query, key, value, options), False)[0]
     return out.transpose(1, 2) if turned else out

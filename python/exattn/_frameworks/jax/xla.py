@@ -15,11 +15,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from exattn import _native, _operators
 from exattn._frameworks import batching
 from exattn._frameworks.base import Array, Arrays, Problem
+from exattn._options import fields_of
 
 Scalars: TypeAlias = tuple[tuple[str, int | float], ...]
 
 _TARGET = "exattn_attention"
-_NUMBERS = ("scale", "softcap", "dropout")
+_NUMBERS = fields_of("number")
 
 if not (_handlers := _native.xla_handlers()):
     raise ImportError("exattn was built without XLA's header: install jaxlib, and then build exattn again")

@@ -16,8 +16,9 @@ from torch.autograd.function import _SingleLevelFunction
 from exattn import _operators
 from exattn._frameworks.base import Problem, refuse_gradients
 from exattn._frameworks.pytorch import rest
-from exattn._frameworks.pytorch.schemas import BACKWARD, OPTIONS, as_arguments, as_problem, ops
+from exattn._frameworks.pytorch.schemas import BACKWARD, as_arguments, as_problem, ops
 from exattn._frameworks.pytorch.seeds import keep_seed
+from exattn._options import OPTIONS
 
 
 def refuse_serving_gradients(problem: Problem) -> None:

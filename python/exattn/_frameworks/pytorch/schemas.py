@@ -6,43 +6,15 @@ from typing import Any
 import torch
 
 from exattn._frameworks.base import Problem, plain_number
+from exattn._options import OPTIONS, fields_of
 
-# The C interface's fields, each with its type and its default. Saved programs hold them, so only add at the end.
-OPTIONS: dict[str, tuple[str, Any]] = {
-    "bias": ("Tensor?", None),
-    "sinks": ("Tensor?", None),
-    "layout": ("int", 0),
-    "causal": ("bool", False),
-    "window[0]": ("SymInt", -1),
-    "window[1]": ("SymInt", -1),
-    "offset": ("SymInt?", None),
-    "sequence_offsets": ("Tensor?", None),
-    "q_lengths": ("Tensor?", None),
-    "kv_lengths": ("Tensor?", None),
-    "cu_seqlens": ("Tensor?", None),
-    "cu_seqlens_k": ("Tensor?", None),
-    "key_start": ("Tensor?", None),
-    "key_end": ("Tensor?", None),
-    "mask": ("Tensor?", None),
-    "block_mask.tiles": ("Tensor?", None),
-    "block_mask.bits": ("Tensor?", None),
-    "block_mask.queries": ("SymInt?", None),
-    "block_mask.keys": ("SymInt?", None),
-    "scale": ("float?", None),
-    "softcap": ("float?", None),
-    "alibi": ("Tensor?", None),
-    "dropout": ("float?", None),
-    "seed": ("SymInt?", None),
-    "device_seed": ("Tensor?", None),
-    "nondeterministic": ("bool", False),
-    "page_table": ("Tensor?", None),
-    "q_scale": ("Tensor?", None),
-    "k_scale": ("Tensor?", None),
-    "v_scale": ("Tensor?", None),
-    "batch_invariant": ("bool", False),
-    "float32_results": ("bool", False),  # not a field: out, or the gradients, are made in float32
-    "rest_type": ("ScalarType?", None),  # not a field: see rest.py
-    "out_rest": ("Tensor?", None),
+_TYPES = {
+    "array": "Tensor",
+    "flag": "bool",
+    "enum": "int",
+    "integer": "SymInt",
+    "number": "float",
+    "dtype": "ScalarType",
 }
 _INPUTS = {"q": "Tensor", "k": "Tensor", "v": "Tensor"}
 _SAVED = {"d_out": "Tensor", "d_lse": "Tensor?", "out": "Tensor", "lse": "Tensor"}
@@ -51,15 +23,19 @@ FORWARD = (*_INPUTS, *(name for name in OPTIONS if name != "out_rest"))
 BACKWARD = (*_SAVED, *_INPUTS, *_NEEDS, *(name for name in OPTIONS if name != "rest_type"))
 APPENDED = ("k", "v", "k_cache", "v_cache", "slots", "cos", "sin", "positions", "k_scale", "v_scale")
 CACHED = ("k_cache", "v_cache", "k_scale", "v_scale")  # those that may be written
-_DEFAULTS = {name: default for name, (_, default) in OPTIONS.items()}
-_NUMBERS = tuple(name for name, (kind, _) in OPTIONS.items() if kind.startswith(("float", "SymInt")))
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+_NUMBERS, _FLAGS = fields_of("integer", "number"), fields_of("flag")
+
+
+def _declaration(name: str) -> str:
+    if name not in OPTIONS:
+        return f"{(_SAVED | _INPUTS | _NEEDS)[name]} {name}"
+    option, spelling = OPTIONS[name], {"window[0]": "window_left", "window[1]": "window_right"}.get(name, name)
+    return f"{_TYPES[option.kind]}{'?' * (option.default is None)} {spelling.replace('.', '_')}={option.default}"
 
 
 def _schema(names: Sequence[str]) -> str:
-    renamed = {"window[0]": "window_left", "window[1]": "window_right"}
-    required = {name: f"{kind} {name}" for name, kind in (_SAVED | _INPUTS | _NEEDS).items()}
-    options = {n: f"{kind} {renamed.get(n, n.replace('.', '_'))}={default}" for n, (kind, default) in OPTIONS.items()}
-    return ", ".join((required | options)[name] for name in names)
+    return ", ".join(map(_declaration, names))
 
 
 _APPENDING = "int layout, bool interleaved, bool compute_scales"
@@ -90,7 +66,7 @@ def as_arguments(problem: Problem, names: Sequence[str] = FORWARD) -> list[Any]:
         if not 0 <= seed < 2**64:
             raise ValueError(f"seed is {seed}; it must lie in [0, 2^64)")
         problem = problem | {"seed": seed - 2**64 if seed >= 2**63 else seed}  # an operator's integers are signed
-    flags = {name: bool(problem.get(name)) for name in ("causal", "nondeterministic", "batch_invariant")}
+    flags = {name: bool(problem.get(name)) for name in _FLAGS}
     problem = _DEFAULTS | problem | flags
     return [problem.get(name) for name in names]
 
