@@ -72,8 +72,8 @@ def as_arguments(problem: Problem, names: Sequence[str] = FORWARD) -> list[Any]:
 
 
 def as_problem(arguments: Sequence[Any], names: Sequence[str] = FORWARD) -> Problem:
-    """The dispatcher leaves out the defaults at the end."""
-    pairs = zip(names, arguments, strict=False)
+    """The dispatcher leaves out the defaults at the end, and C would take a missing side of a window for 0."""
+    pairs = zip(names, (*arguments, *map(_DEFAULTS.get, names[len(arguments) :])), strict=False)
     problem = {name: value for name, value in pairs if value is not None and value is not False}
     if "seed" in problem:
         problem["seed"] %= 2**64
