@@ -72,9 +72,11 @@ def as_arguments(problem: Problem, names: Sequence[str] = FORWARD) -> list[Any]:
 
 
 def as_problem(arguments: Sequence[Any], names: Sequence[str] = FORWARD) -> Problem:
-    """The dispatcher leaves out the defaults at the end, and C would take a missing side of a window for 0."""
-    pairs = zip(names, (*arguments, *map(_DEFAULTS.get, names[len(arguments) :])), strict=False)
+    """The dispatcher leaves out the defaults at the end."""
+    pairs = zip(names, arguments, strict=False)
     problem = {name: value for name, value in pairs if value is not None and value is not False}
+    if "window[0]" in problem:
+        problem.setdefault("window[1]", -1)  # the one default that is not C's
     if "seed" in problem:
         problem["seed"] %= 2**64
     return problem
