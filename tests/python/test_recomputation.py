@@ -1,14 +1,16 @@
-"""However a step is recomputed, both passes drop the same weights."""
+"""However a step is recomputed, both passes drop the same weights, and see the same arguments."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import exattn
-from checking import normal
+from checking import integers, normal
 from exattn.flash_attn import flash_attn_func
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
@@ -91,3 +93,15 @@ def test_under_a_checkpoint(backend, saved, compiled):
 
 def test_under_a_checkpoint_that_does_not_restore_the_generator(backend):
     check(backend, WAYS["drawn"], lambda f: partial(checkpoint, f, use_reentrant=False, preserve_rng_state=False))
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_a_checkpoint_may_repeat_a_call_by_another_route(backend, dtype, counted):
+    """A counter sends one of the two calls through the dispatcher."""
+    q, k, v = (x.requires_grad_() for x in normal(backend, dtype, *[(2, 6, 1, 8)] * 3))
+    layer = partial(exattn.attention, kv_lengths=integers(backend, [6, 2]), q_lengths=integers(backend, [3, 4]))
+    with FlopCounterMode(display=False) if counted == "forward" else nullcontext():
+        out = checkpoint(layer, q, k, v, use_reentrant=False)
+    with FlopCounterMode(display=False) if counted == "backward" else nullcontext():
+        found = torch.autograd.grad(out, (q, k, v), out)
+    torch.testing.assert_close(found, torch.autograd.grad(layer(q, k, v), (q, k, v), out), rtol=0, atol=0)

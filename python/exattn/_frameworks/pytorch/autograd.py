@@ -1,27 +1,25 @@
-"""The operators' derivatives.
+"""The derivatives: one set of rules for eager calls, which go straight to C, and for the operators.
 
 torch.func.grad refuses what torch.library.register_autograd makes. These act on one level of it, as PyTorch's own do.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from exattn import _operators
-from exattn._frameworks.base import Problem, refuse_gradients
-from exattn._frameworks.pytorch import rest
-from exattn._frameworks.pytorch.schemas import BACKWARD, as_arguments, as_problem, ops
+from exattn._frameworks.base import Framework, Problem, refuse_gradients
+from exattn._frameworks.pytorch import dispatch, rest
+from exattn._frameworks.pytorch.schemas import as_arguments, as_problem, ops
 from exattn._frameworks.pytorch.seeds import keep_seed
-from exattn._options import OPTIONS
 
 
-def refuse_serving_gradients(problem: Problem) -> None:
+def _refuse_serving_gradients(problem: Problem) -> None:
     """What the backward pass would refuse is refused at the forward call, where the traceback helps."""
     widths = [getattr(getattr(problem[name], "dtype", None), "itemsize", 0) for name in "qkv"]
     if "page_table" in problem:
@@ -40,6 +38,13 @@ def refuse_trained_slopes(problem: Problem) -> None:
         raise NotImplementedError("alibi requires grad, but slopes have no gradient; detach them, or use a bias")
 
 
+def refuse_what_has_no_gradient(problem: Problem) -> None:
+    if "out" in problem:
+        raise ValueError("out= has no autograd, but an argument requires grad; leave it out, or use torch.no_grad()")
+    _refuse_serving_gradients(problem)
+    refuse_trained_slopes(problem)
+
+
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
     raise NotImplementedError("exattn has no second derivative")
 
@@ -52,16 +57,12 @@ def refuse_tangents(values: Iterable[object]) -> None:
         raise NotImplementedError("exattn has no forward-mode derivative")
 
 
-def is_batched(*gradients: object) -> bool:
-    """is_grads_batched=True maps with a vmap older than torch.func's, which shows only in the gradients themselves."""
-    return any(isinstance(x, Tensor) and is_legacy_batchedtensor(x) for x in gradients)
-
-
-def save(ctx: Any, problem: Problem) -> None:
+def _save(ctx: Any, problem: Problem) -> None:
     """Masks and lengths are saved too, so that autograd notices if they change before the backward pass."""
-    ctx.names = [name for name, value in problem.items() if isinstance(value, Tensor)]
-    ctx.scalars = {name: value for name, value in problem.items() if not isinstance(value, Tensor)}
-    ctx.save_for_backward(*(problem[name] for name in ctx.names))
+    # Checkpointing matches tensors by their order, and may repeat an eager call through the dispatcher.
+    ctx.names = names = sorted([name for name, value in problem.items() if isinstance(value, Tensor)])
+    ctx.scalars = {name: value for name, value in problem.items() if name not in names}
+    ctx.save_for_backward(*map(problem.get, names))
     ctx.set_materialize_grads(False)
     if "device_seed" in problem:  # checkpointing drops what is saved, and may draw another
         ctx.scalars["device_seed"] = problem["device_seed"]
@@ -75,24 +76,12 @@ def _incoming(d_out: Tensor | None, d_lse: Tensor | None, out: Tensor) -> tuple[
     )
 
 
-def trained_inputs(ctx: Any) -> list[str]:
-    return [name for name, needed in zip(_operators.GRADIENT_OF, ctx.needs_input_grad, strict=False) if needed]
-
-
-def restore(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Problem, list[str]]:
-    """The problem of the backward pass, and the inputs that need a gradient."""
+def _restore(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Problem:
     problem = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.scalars)
     problem["d_out"], d_lse = _incoming(d_out, d_lse, problem["out"])
     if d_lse is not None:
         problem["d_lse"] = d_lse
-    return problem, trained_inputs(ctx)
-
-
-def dispatch_backward(problem: Problem, wanted: Sequence[str]) -> tuple[Tensor | None, ...]:
-    """Gives what _operators.backward gives."""
-    needs = {"needs_d_bias": "bias" in wanted, "needs_d_sinks": "sinks" in wanted}
-    dq, dk, dv, d_bias, d_sinks = ops.attention_backward.default(*as_arguments(problem | needs, BACKWARD))
-    return dq, dk, dv, d_bias if "bias" in wanted else None, d_sinks if "sinks" in wanted else None
+    return problem
 
 
 def _below(operator: Callable[..., Any], *arguments: Any) -> Any:
@@ -105,35 +94,64 @@ def _apply(function: Any, *arguments: Any) -> Any:
         return function.apply(*arguments)
 
 
-def _is_recorded(*arguments: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+def is_recorded(values: Iterable[object]) -> bool:
+    if torch.is_grad_enabled():
+        for value in values:
+            if getattr(value, "requires_grad", False):
+                return True
+    return False
 
 
-# Each `forward` enables gradients again, for the outer levels of torch.func.
+# Each way to run the forward pass adds out, lse and, if it keeps that, out_rest to the problem.
+
+
+def _forward_in_c(framework: Framework, problem: Problem, keeps_rest: bool) -> tuple[Tensor, Tensor]:
+    if keeps_rest:
+        _operators.add_results(framework, problem, with_lse=False)
+        problem["out_rest"] = torch.empty_like(problem["out"], dtype=torch.int8)
+    return _operators.forward(framework, problem, with_lse=True)
+
+
+def _forward_in_operator(problem: Problem, keeps_rest: bool) -> tuple[Tensor, Tensor]:
+    if "device_seed" in problem:
+        keep_seed(problem["device_seed"])
+    returns_words = "rest_type" in problem
+    if keeps_rest:
+        problem.setdefault("rest_type", rest.word_type())
+    with torch.enable_grad():
+        problem["out"], second = _below(ops.attention.default, *as_arguments(problem))
+        if problem.pop("rest_type", None) is None:
+            problem["lse"] = second
+        else:
+            problem["lse"], problem["out_rest"] = rest.lse_in(second).contiguous(), rest.as_saved(problem, second)
+    problem.pop("float32_results", None)
+    return problem["out"], second if returns_words else problem["lse"]
+
+
+# Each `forward` that calls an operator enables gradients again, for the outer levels of torch.func.
 class _Attention(_SingleLevelFunction):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        problem = as_problem(arguments)
-        refuse_trained_slopes(problem)
-        if "device_seed" in problem:
-            keep_seed(problem["device_seed"])
-        ctx.serves_inner_level = "rest_type" in problem
-        if _operators.needs_rest(problem, trained_inputs(ctx)):
-            problem.setdefault("rest_type", rest.word_type())
-        with torch.enable_grad():
-            out, lse = _below(ops.attention.default, *as_arguments(problem))
-            if problem.pop("rest_type", None) is not None:
-                problem["out_rest"], lse = lse, rest.lse_in(lse).contiguous()
-        problem.pop("float32_results", None)
-        save(ctx, problem | {"out": out, "lse": lse})
-        return out, problem["out_rest"] if ctx.serves_inner_level else lse
+    def forward(ctx: Any, eager: Framework | None, problem: Problem, *inputs: object) -> Any:
+        """`inputs` start with those of GRADIENT_OF. Without `eager`, both passes are the operators'."""
+        needs = zip(_operators.GRADIENT_OF, ctx.needs_input_grad[2:], strict=False)
+        ctx.trained = trained = [name for name, is_needed in needs if is_needed]
+        ctx.eager, ctx.returns_words = eager, "rest_type" in problem  # to an inner level of torch.func
+        keeps_rest = _operators.needs_rest(problem, trained)
+        results = _forward_in_c(eager, problem, keeps_rest) if eager else _forward_in_operator(problem, keeps_rest)
+        _save(ctx, problem)
+        return results
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.serves_inner_level and d_lse is not None:
-            d_lse = d_lse[..., 0]
-        gradients = dispatch_backward(*restore(ctx, d_out, d_lse))
-        return (*gradients, *[None] * len(OPTIONS))[: len(ctx.needs_input_grad)]
+        problem = _restore(ctx, d_out, d_lse[..., 0] if ctx.returns_words and d_lse is not None else d_lse)
+        if ctx.eager and not dispatch.is_needed_backward(problem):
+            gradients = _first_derivative(
+                lambda: _operators.backward(ctx.eager, problem, ctx.trained), *problem.values()
+            )
+        else:
+            gradients = dispatch.gradients(problem, ctx.trained)
+        count = len(ctx.needs_input_grad)
+        return (None, None, *gradients, *[None] * count)[:count]
 
 
 class _Merge(_SingleLevelFunction):
@@ -148,7 +166,7 @@ class _Merge(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        if is_batched(*incoming):  # that vmap cannot loop over an operator that takes lists
+        if dispatch.is_batched(*incoming):  # that vmap cannot loop over an operator that takes lists
             raise NotImplementedError("merge takes no is_grads_batched=True or vectorize=True; use torch.func.jacrev")
         out, lse, *parts = ctx.saved_tensors
         d_merged, outs, lses = _incoming(incoming[0], incoming[1], out), parts[: ctx.count], parts[ctx.count :]
@@ -166,9 +184,15 @@ class _Gradients(_SingleLevelFunction):
     backward = staticmethod(refuse_second_derivative)
 
 
-def first_derivative(compute: Callable[[], Any], *sources: object) -> Any:
+def _first_derivative(compute: Callable[[], Any], *sources: object) -> Any:
     refuse_tangents(sources)
-    return _apply(_Gradients, compute, *sources) if _is_recorded(*sources) else compute()
+    return _apply(_Gradients, compute, *sources) if is_recorded(sources) else compute()
+
+
+def eager_attention(framework: Framework, problem: Problem) -> tuple[Tensor, Tensor]:
+    function: Any = _Attention  # no level of torch.func is open, which would take _apply
+    results: tuple[Tensor, Tensor] = function.apply(framework, problem, *map(problem.get, _operators.GRADIENT_OF))
+    return results
 
 
 # The kernels of the dispatcher's Autograd key.
@@ -181,20 +205,24 @@ def without_derivative(operator: Callable[..., Any], *arguments: Any) -> Any:
 
 def attention(*arguments: Any) -> Any:
     refuse_tangents(arguments)
-    return _apply(_Attention, *arguments) if _is_recorded(*arguments) else _below(ops.attention.default, *arguments)
+    if not is_recorded(arguments):
+        return _below(ops.attention.default, *arguments)
+    problem = as_problem(arguments)
+    refuse_trained_slopes(problem)  # C refuses the rest in the backward pass; an exported program may never run one
+    return _apply(_Attention, None, problem, *arguments)
 
 
 def attention_backward(*arguments: Any) -> Any:
-    return first_derivative(lambda: _below(ops.attention_backward.default, *arguments), *arguments)
+    return _first_derivative(lambda: _below(ops.attention_backward.default, *arguments), *arguments)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], layout: int = 0) -> Any:
     refuse_tangents((*outs, *lses))
-    if _is_recorded(*outs, *lses):
+    if is_recorded((*outs, *lses)):
         return _apply(_Merge, layout, len(outs), *outs, *lses)
     return _below(ops.merge.default, outs, lses, layout)
 
 
 def merge_backward(*arguments: Any) -> list[Tensor]:
     sources = (*arguments[:4], *arguments[4], *arguments[5])
-    return list(first_derivative(lambda: _below(ops.merge_backward.default, *arguments), *sources))
+    return list(_first_derivative(lambda: _below(ops.merge_backward.default, *arguments), *sources))

@@ -28,7 +28,12 @@ def allocate(problem: Problem, dtype: torch.dtype) -> Tensor:
 
 
 def unpacked(problem: Problem, words: Tensor) -> Tensor:
-    if words.dtype == torch.int8:  # an eager forward pass kept it
+    if words.dtype == torch.int8:  # it was saved in this form
         return words
     rest = words[..., _FIRST_WORD:].view(torch.int8)[..., : problem["out"].shape[-1]]
     return rest if problem.get("layout") == _native.BHSD else rest.transpose(-3, -2)
+
+
+def as_saved(problem: Problem, words: Tensor) -> Tensor:
+    """As an eager call saves it, since checkpointing may repeat one through the dispatcher. A graph keeps the words."""
+    return unpacked(problem, words) if type(words) is Tensor and words.dtype == torch.int32 else words
