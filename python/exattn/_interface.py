@@ -15,9 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def _attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, out: Array = None, **options: Any) -> Any:
     framework = framework_of(q, "q")
-    problem = normalise(framework, q, k, v, options)
-    if "dropout" in problem and options.get("seed") is None:
-        problem["device_seed"] = framework.draw_seed(q)
+    problem = normalise(framework, q, k, v, options, draws_seed=True)
     if out is not None:
         problem["out"] = out
     results = framework.attention(problem, return_lse)

@@ -89,7 +89,7 @@ _UNLESS_FALSE = _FLAGS | {"dropout"}
 _UNLESS_NONE = _AS_GIVEN - _UNLESS_FALSE
 
 
-def normalise(framework: Arrays, q: Array, k: Array, v: Array, options: Keywords) -> Problem:
+def normalise(framework: Arrays, q: Array, k: Array, v: Array, options: Keywords, draws_seed: bool = False) -> Problem:
     """Looks only at the keywords that are given, so a call pays for no other, and none can be passed over."""
     problem: Problem = {"q": q, "k": k, "v": v}
     for keyword, value in options.items():
@@ -109,4 +109,6 @@ def normalise(framework: Arrays, q: Array, k: Array, v: Array, options: Keywords
             raise TypeError(f"{keyword} is not among the options, which are the keywords of exattn.attention")
         elif value is not None:
             _READERS[keyword](framework, problem, options)
+    if "dropout" in problem and draws_seed and options.get("seed") is None and isinstance(framework, Framework):
+        problem["device_seed"] = framework.draw_seed(q)
     return problem

@@ -1,14 +1,19 @@
 """Head sizes that FlashAttention takes, in terms of those that exattn's GPU kernels take."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from exattn._flash.options import Options
-from exattn._interface import attention
+from exattn._frameworks.registry import framework_of
+from exattn._problem import normalise
 
 _WIDEST = 256  # of the fastest kernels
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """As exattn.attention. Passing so many keywords would be a twentieth of a small call's cost."""
+    framework = framework_of(q, "q")
+    return framework.attention(normalise(framework, q, k, v, options, draws_seed=True), True)
 
 
 def _latent(k: Tensor, v: Tensor) -> Tensor:
@@ -34,17 +39,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options)
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     size, values = q.shape[-1], v.shape[-1]
-    results: Any
     if qv is not None:
         if qv.shape != (shape := (*q.shape[:-1], values)):
             raise ValueError(f"qv has shape {tuple(qv.shape)}; it must have q's rows and v's head size, {shape}")
         if qv.dtype != q.dtype:
             raise TypeError(f"qv has type {qv.dtype}; it must have that of q, {q.dtype}")
         latent = _latent(k, v)
-        results = attention(torch.cat([qv, q], -1), latent, latent[..., :values], return_lse=True, **options)
+        results = _attention(torch.cat([qv, q], -1), latent, latent[..., :values], options)
     elif values > _WIDEST and size <= _WIDEST and not options.get("dropout"):
-        parts = [attention(q, k, columns, return_lse=True, **options) for columns in v.split(_WIDEST, -1)]
+        parts = [_attention(q, k, columns, options) for columns in v.split(_WIDEST, -1)]
         results = torch.cat([part[0] for part in parts], -1), parts[0][1]
     else:
-        results = attention(q, k, v, return_lse=True, **options)
-    return results[0], results[1]
+        results = _attention(q, k, v, options)
+    return results

@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from exattn._frameworks.base import Problem
 from exattn._frameworks.pytorch.framework import FRAMEWORK
 from exattn._frameworks.pytorch.symbolic import known
-from exattn._interface import attention
+from exattn._native import BHSD
 from exattn._problem import normalise
 from exattn._sdpa import axes, shards
 
@@ -83,18 +84,21 @@ def _attend_locally(
 
     # As in PyTorch, the output's strides follow the query's, so that a model's transpose and reshape copy nothing.
     strides = query.stride()
-    turned = known((strides[1] < strides[2]) & (q[2] != 1))
-    if turned:
+    is_transposed = known((strides[1] < strides[2]) & (q[2] != 1))
+    if is_transposed:
         query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options: dict[str, Any] = {} if turned else {"layout": "bhsd"}
+    problem: Problem = {"q": query, "k": key, "v": value}
+    if mask is not None or dropout:
+        options = {"bias" if mask is not None and mask.is_floating_point() else "mask": mask, "dropout": dropout}
+        problem = normalise(FRAMEWORK, query, key, value, options, draws_seed=True)
+    # These need no reading, which would be a twentieth of a small call's cost.
+    if not is_transposed:
+        problem["layout"] = BHSD
     if causal:
-        options["causal"], options["offset"] = True, offset
-    if mask is not None:
-        options["bias" if mask.is_floating_point() else "mask"] = mask
+        problem["causal"] = 1
+    if offset is not None:
+        problem["offset"] = offset
     if scale is not None:
-        options["scale"] = scale
-    if dropout:
-        out: Tensor = attention(query, key, value, dropout=dropout, **options)
-    else:  # two steps fewer, for the many small calls
-        out = FRAMEWORK.attention(normalise(FRAMEWORK, query, key, value, options), False)[0]
-    return out.transpose(1, 2) if turned else out
+        problem["scale"] = scale
+    out = FRAMEWORK.attention(problem, False)[0]
+    return out.transpose(1, 2) if is_transposed else out
