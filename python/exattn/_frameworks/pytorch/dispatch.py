@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from exattn import _operators
 from exattn._frameworks.base import Array, Problem
+from exattn._frameworks.pytorch import unscaled
 from exattn._frameworks.pytorch.schemas import BACKWARD, as_arguments, ops
 
 _PLAIN_TYPES = frozenset((Tensor, Parameter, int, float, type(None)))
@@ -40,6 +41,7 @@ def is_needed_backward(problem: Problem) -> bool:
 
 
 def attention(problem: Problem) -> tuple[Tensor, Tensor]:
+    unscaled.refuse(problem)
     given = problem.get("out")
     arguments = as_arguments(problem | {"float32_results": given is not None and given.dtype == torch.float32})
     out, lse = ops.attention.default(*arguments)

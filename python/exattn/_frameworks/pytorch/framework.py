@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from exattn import _native, _operators
 from exattn._frameworks.base import Array, Framework, Problem
-from exattn._frameworks.pytorch import autograd, dispatch, kernels, meta
+from exattn._frameworks.pytorch import autograd, dispatch, kernels, meta, unscaled
 from exattn._frameworks.pytorch.autocast import lowered, reading_type
 from exattn._frameworks.pytorch.schemas import APPENDED, ops
 
@@ -61,6 +61,7 @@ class PyTorch(Framework):
 
     def append(self, arrays: Problem, layout: int, interleaved: bool, compute_scales: bool) -> None:
         if dispatch.is_needed(arrays):
+            unscaled.refuse(arrays)
             ops.append.default(*map(arrays.get, APPENDED), layout, interleaved, compute_scales=compute_scales)
         else:
             super().append(arrays, layout, interleaved, compute_scales)

@@ -9,7 +9,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from exattn import _native, _operators
 from exattn._frameworks.base import Framework
-from exattn._frameworks.pytorch import autograd, flops, rest, writes
+from exattn._frameworks.pytorch import autograd, flops, rest, unscaled, writes
 from exattn._frameworks.pytorch.autocast import autocast
 from exattn._frameworks.pytorch.schemas import APPENDED, BACKWARD, FORWARD, as_problem, library, ops
 from exattn._frameworks.pytorch.vmap import map_as_batch, map_in_turn
@@ -28,6 +28,7 @@ def _attention(framework: Framework, runs: bool, *arguments: Any) -> tuple[Tenso
     if runs and rest_type is not None:
         problem |= {"lse": rest.lse_in(second), "out_rest": rest.unpacked(problem, second)}
     if runs:
+        unscaled.add_scales(problem)
         _operators.forward(framework, problem, with_lse=False)
     return problem["out"], second
 
@@ -72,6 +73,8 @@ def _fake_merge_backward(framework: Framework, *arguments: Any) -> list[Tensor]:
 
 def _append(framework: Framework, *arguments: Any) -> None:
     arrays = as_problem(arguments, APPENDED)
+    if not arguments[-1]:  # compute_scales
+        unscaled.add_scales(arrays)
     _native.append(framework.handle, arrays, *arguments[len(APPENDED) :])
 
 
