@@ -36,11 +36,11 @@ typedef struct {
 } Quantize;
 
 // Rows that share a scale take three sweeps. A maximum is the same in any order, so the second needs no workspace.
-typedef enum { ZERO_SCALES, RAISE_SCALES, ENCODE_ROWS, SCALE_AND_ENCODE_ROWS } QuantizeSweep;
+typedef enum { ZERO_SCALES, RAISE_SCALES, CONVERT_ROWS, SCALE_AND_CONVERT_ROWS } QuantizePhase;
 
 typedef struct {
     Quantize job;
-    QuantizeSweep sweep;
+    QuantizePhase sweep;
 } QuantizeStep;
 
 SHARED int64_t count_scales(const Quantize *job) {
@@ -87,7 +87,7 @@ SHARED Pairing pairing_of(const Append *job, int32_t column) {
     return column < job->pairs ? low : high;
 }
 
-SHARED float turn_with(float x, float partner, bool is_first, float cosine, float sine) {
+SHARED float rotate_with(float x, float partner, bool is_first, float cosine, float sine) {
     return x * cosine + (is_first ? -partner : partner) * sine;
 }
 

@@ -95,8 +95,8 @@ SHARED Fault judge_token(const Append *job, int32_t batch, int32_t token) {
     Fault fault = judge_value(BAD_SLOT, batch, token, integer_at(&job->slots, batch, token), -1, count_slots(job) - 1);
     if (!fault.kind && fault.value != -1 && present(&job->positions)) {
         int64_t position = integer_at(&job->positions, batch, token);
-        Fault turning = judge_value(BAD_POSITION, batch, token, position, 0, job->angles - 1);
-        if (turning.kind) fault = turning;
+        Fault rotating = judge_value(BAD_POSITION, batch, token, position, 0, job->angles - 1);
+        if (rotating.kind) fault = rotating;
     }
     fault.shared = job->batch == 1;
     return fault;

@@ -26,11 +26,14 @@ SHARED FineLse refine_lse(float lse, FineLse counted, float slack) {
 #define SAME_SCORES_SLACK 0x1p-22F
 
 // Records lie in slots of p->record_rows.
-SHARED int64_t count_records(const Problem *p) { return slots_per_head(p, p->record_rows) * p->record_rows * p->heads; }
+SHARED int64_t count_records(const Problem *p) {
+    return row_blocks_per_head(p, p->record_rows) * p->record_rows * p->heads;
+}
 
 SHARED RowRecord *first_record(const Problem *p, const Sequence *s, int32_t batch, int32_t head) {
-    int64_t slot = head * slots_per_head(p, p->record_rows) + first_slot(p, batch, s->q_start, p->record_rows);
-    return p->records + slot * p->record_rows;
+    int64_t row_block =
+        head * row_blocks_per_head(p, p->record_rows) + first_row_block(p, batch, s->q_start, p->record_rows);
+    return p->records + row_block * p->record_rows;
 }
 
 #endif

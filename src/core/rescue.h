@@ -17,18 +17,18 @@
 SHARED bool agreed(bool x) { return votes(x); }
 
 // A whole warp calls these. Its lanes take different keys or rows, and share the columns.
-enum { SLICE_COLUMNS = 128, OWN_COLUMNS = SLICE_COLUMNS / TEAM };
+enum { SLICE_COLUMNS = 128, OWN_COLUMNS = SLICE_COLUMNS / WARP_LANES };
 
 SHARED int32_t first_voter(uint32_t voters) { return highest_bit(voters & -voters); }
 
-SHARED double team_sum(double x) {
-    ROLLED_FOR (int32_t distance = 1; distance < TEAM; distance *= 2) x += OF_MEMBER(x, warp_lane() ^ distance);
+SHARED double sum_of_lanes(double x) {
+    ROLLED_FOR (int32_t distance = 1; distance < WARP_LANES; distance *= 2) x += OF_LANE(x, warp_lane() ^ distance);
     return x;
 }
 
-SHARED float team_maximum(float x) {
-    ROLLED_FOR (int32_t distance = 1; distance < TEAM; distance *= 2)
-        x = fmaxf(x, OF_MEMBER(x, warp_lane() ^ distance));
+SHARED float maximum_of_lanes(float x) {
+    ROLLED_FOR (int32_t distance = 1; distance < WARP_LANES; distance *= 2)
+        x = fmaxf(x, OF_LANE(x, warp_lane() ^ distance));
     return x;
 }
 
@@ -50,11 +50,11 @@ SHARED double dot_own_rows(TensorRow a, TensorRow b, int32_t columns, bool wante
     double mine = 0;
     ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
         int32_t asker = first_voter(left);
-        TensorRow x = {a.view, OF_MEMBER(a.start, asker)}, y = {b.view, OF_MEMBER(b.start, asker)};
+        TensorRow x = {a.view, OF_LANE(a.start, asker)}, y = {b.view, OF_LANE(b.start, asker)};
         double sum = 0;
-        ROLLED_FOR (int32_t column = warp_lane(); column < columns; column += TEAM)
+        ROLLED_FOR (int32_t column = warp_lane(); column < columns; column += WARP_LANES)
             sum += (double)number_in(x, column) * number_in(y, column);
-        sum = team_sum(sum);
+        sum = sum_of_lanes(sum);
         if (warp_lane() == asker) mine = sum;
     }
     return mine;
@@ -62,12 +62,12 @@ SHARED double dot_own_rows(TensorRow a, TensorRow b, int32_t columns, bool wante
 
 // Up to SLICE_COLUMNS of a result's row, of which those that are not finite are summed again.
 typedef struct {
-    int32_t first, count; // this member's columns, which lie TEAM apart
+    int32_t first, count; // this member's columns, which lie WARP_LANES apart
     bool lost[OWN_COLUMNS];
     double sums[OWN_COLUMNS];
 } Slice;
 
-SHARED int32_t column_in(const Slice *slice, int32_t i) { return slice->first + i * TEAM; }
+SHARED int32_t column_in(const Slice *slice, int32_t i) { return slice->first + i * WARP_LANES; }
 
 SHARED bool is_lost(TensorRow result, int32_t column) {
     int64_t index = index_in(result, column);
@@ -79,7 +79,8 @@ SHARED bool is_lost(TensorRow result, int32_t column) {
 // Returns whether anything is lost.
 SHARED bool open_slice(Slice *slice, TensorRow result, int32_t first, int32_t end) {
     bool any = false;
-    slice->first = first + warp_lane(), slice->count = min32((end - slice->first + TEAM - 1) / TEAM, OWN_COLUMNS);
+    slice->first = first + warp_lane(),
+    slice->count = min32((end - slice->first + WARP_LANES - 1) / WARP_LANES, OWN_COLUMNS);
     ROLLED_FOR (int32_t i = 0; i < slice->count; i++)
         slice->sums[i] = 0, slice->lost[i] = is_lost(result, column_in(slice, i)), any |= slice->lost[i];
     return votes(any);
@@ -88,8 +89,8 @@ SHARED bool open_slice(Slice *slice, TensorRow result, int32_t first, int32_t en
 // Adds the own row of each member that wants it, times that member's weight.
 SHARED void add_own_rows(Slice *slice, TensorRow row, double weight, bool wanted) {
     ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
-        TensorRow from = {row.view, OF_MEMBER(row.start, first_voter(left))};
-        double times = OF_MEMBER(weight, first_voter(left));
+        TensorRow from = {row.view, OF_LANE(row.start, first_voter(left))};
+        double times = OF_LANE(weight, first_voter(left));
         ROLLED_FOR (int32_t i = 0; i < slice->count; i++)
             slice->sums[i] += times * number_in(from, column_in(slice, i));
     }
@@ -101,7 +102,7 @@ SHARED int32_t open_question(const Slice *slice) {
     ROLLED_FOR (int32_t i = 0; i < slice->count; i++)
         if (slice->lost[i] && isfinite(slice->sums[i])) column = column_in(slice, i);
     uint32_t askers = votes(column >= 0);
-    return askers ? OF_MEMBER(column, first_voter(askers)) : -1;
+    return askers ? OF_LANE(column, first_voter(askers)) : -1;
 }
 
 // `rest` is the result's, and may be absent.
@@ -202,12 +203,12 @@ SHARED FineLse count_row(const Rescue *r, int32_t head, int32_t row) {
     float sink = present(sinks) ? number_at(sinks, index_of(sinks, 0, head, 0, 0)) : -INFINITY, slope;
     float top = fmaxf(sink, -FLT_MAX);
     double sum = warp_lane() ? 0 : expf(sink - top);
-    ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end) && !votes(isnan(sum)); first += TEAM) {
+    ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end) && !votes(isnan(sum)); first += WARP_LANES) {
         float score = score_of(r, pair_at(r, head, row, first + warp_lane()), &slope), before = top;
-        top = team_maximum(fmaxf(top, score));
+        top = maximum_of_lanes(fmaxf(top, score));
         sum = sum * expf(before - top) + expf(score - top);
     }
-    FineLse lse = {top, logf((float)team_sum(sum))};
+    FineLse lse = {top, logf((float)sum_of_lanes(sum))};
     return lse;
 }
 
@@ -217,7 +218,7 @@ SHARED FineLse count_row(const Rescue *r, int32_t head, int32_t row) {
 SHARED bool is_explained(const Rescue *r, int32_t head, int32_t row, Slice *slice) {
     Range keys = keys_of_row(r->p, r->s, r->batch, row);
     int32_t column = open_question(slice);
-    ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end); first += TEAM) {
+    ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end); first += WARP_LANES) {
         Pair pair = pair_at(r, head, row, first + warp_lane());
         TensorRow values = key_row(r, &r->p->v, pair);
         bool spoils = is_seen(pair) && !isfinite(number_in(values, column));
@@ -225,7 +226,7 @@ SHARED bool is_explained(const Rescue *r, int32_t head, int32_t row, Slice *slic
         add_own_rows(slice, values, 0, spoils);
         column = open_question(slice);
         if (agreed(column < 0)) return true;
-        first = keys.begin - TEAM; // for the next column
+        first = keys.begin - WARP_LANES; // for the next column
     }
     return false;
 }
@@ -245,7 +246,8 @@ SHARED void rescue_output(const Rescue *r, int32_t head, int32_t row, Range colu
         FineLse fine = count_row(r, head, row);
         if (agreed(isnan(fine.log_sum))) return;
         if (lacks_lse) store_number(&p->lse, lse.start, fine.shift + fine.log_sum);
-        ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end && fine.log_sum != -INFINITY); first += TEAM) {
+        ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end && fine.log_sum != -INFINITY);
+                    first += WARP_LANES) {
             Pair pair = pair_at(r, head, row, first + warp_lane());
             float slope, weight = weight_under(fine, score_of(r, pair, &slope)) * dropout_factor(r, pair);
             add_own_rows(&slice, key_row(r, &p->v, pair), (double)weight * key_scale_of(r, &p->v_scale, pair),

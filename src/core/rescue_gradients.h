@@ -12,12 +12,12 @@ SHARED double delta_of(const Rescue *r, int32_t head, int32_t row) {
     const Problem *p = r->p;
     TensorRow out = query_row(r, &p->out, head, row), rest = query_row(r, &p->out_rest, head, row);
     double sum = 0;
-    ROLLED_FOR (int32_t column = warp_lane(); column < r->value_size; column += TEAM) {
+    ROLLED_FOR (int32_t column = warp_lane(); column < r->value_size; column += WARP_LANES) {
         float x = number_in(out, column);
         if (present(rest.view)) x = with_rest(p->out.type, x, (uint32_t)(int32_t)number_in(rest, column) << 24);
         sum += (double)x * number_in(query_row(r, &p->d_out, head, row), column);
     }
-    return team_sum(sum) - (present(&p->d_lse) ? number_in(query_row(r, &p->d_lse, head, row), 0) : 0);
+    return sum_of_lanes(sum) - (present(&p->d_lse) ? number_in(query_row(r, &p->d_lse, head, row), 0) : 0);
 }
 
 SHARED RowRecord record_row(const Rescue *r, int32_t head, int32_t row) {
@@ -47,7 +47,7 @@ SHARED void rescue_query(const Rescue *r, int32_t head, int32_t row) {
     Slice slice;
     ROLLED_FOR (int32_t column = 0; column < r->key_size && !is_spoiled(record); column += SLICE_COLUMNS) {
         if (!open_slice(&slice, dq, column, r->key_size)) continue;
-        ROLLED_FOR (int32_t first = keys.begin; first < keys.end; first += TEAM) {
+        ROLLED_FOR (int32_t first = keys.begin; first < keys.end; first += WARP_LANES) {
             Pair pair = pair_at(r, head, row, first + warp_lane());
             add_own_rows(&slice, key_row(r, &p->k, pair), share_of_pair(r, pair, record, false), is_seen(pair));
         }
@@ -62,7 +62,7 @@ SHARED bool add_rows_of_key(const Rescue *r, int32_t kv_head, int32_t key, bool 
     int32_t group = p->heads / p->kv_heads;
     ROLLED_FOR (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
         const RowRecord *records = first_record(p, r->s, r->batch, head);
-        ROLLED_FOR (int32_t first = rows.begin; first < rows.end; first += TEAM) {
+        ROLLED_FOR (int32_t first = rows.begin; first < rows.end; first += WARP_LANES) {
             int32_t row = first + warp_lane();
             RowRecord record = records[min32(row, rows.end - 1)];
             Pair pair = pair_at(r, head, is_spoiled(record) == spoiled ? row : r->s->queries, key);

@@ -26,22 +26,22 @@
 
 // What a GPU's warp does together, the host does with a warp of one lane.
 #ifdef __CUDACC__
-enum { TEAM = 32 };
+enum { WARP_LANES = 32 };
 SHARED int32_t warp_lane(void) {
     int32_t lane; // volatile, or a kernel's loops would hold what follows from it in registers
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
     return lane;
 }
 SHARED uint32_t votes(bool x) { return __ballot_sync(~0U, x); }
-#define OF_MEMBER(x, n) __shfl_sync(~0U, x, n)
+#define OF_LANE(x, n) __shfl_sync(~0U, x, n)
 #define LEAST_OF_LANES(x) __reduce_min_sync(~0U, x)
 #define MOST_OF_LANES(x) __reduce_max_sync(~0U, x)
 #define ROLLED_FOR _Pragma("unroll 1") for
 #else
-enum { TEAM = 1 };
+enum { WARP_LANES = 1 };
 SHARED int32_t warp_lane(void) { return 0; }
 SHARED uint32_t votes(bool x) { return x; }
-#define OF_MEMBER(x, n) ((void)(n), (x))
+#define OF_LANE(x, n) ((void)(n), (x))
 #define LEAST_OF_LANES(x) (x)
 #define MOST_OF_LANES(x) (x)
 #define ROLLED_FOR for

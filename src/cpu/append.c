@@ -19,9 +19,9 @@ static void load_columns(const AppendJob *job, const NewRow *row, int32_t column
     job->kernels->load_rows(from, 1, count, to, 0);
 }
 
-static void load_turned(const AppendJob *job, const NewRow *row, int32_t column, int32_t count, float *to) {
+static void load_rotated(const AppendJob *job, const NewRow *row, int32_t column, int32_t count, float *to) {
     const Append *append = job->append;
-    float own[ENCODED_PIECE], partners[ENCODED_PIECE], cosines[ENCODED_PIECE], sines[ENCODED_PIECE];
+    float own[CONVERTED_PIECE], partners[CONVERTED_PIECE], cosines[CONVERTED_PIECE], sines[CONVERTED_PIECE];
     Pairing first = pairing_of(append, column);
     int32_t pairs = append->interleaved ? count / 2 : count, start = append->interleaved ? column : first.partner;
     load_columns(job, row, column, count, own);
@@ -32,7 +32,7 @@ static void load_turned(const AppendJob *job, const NewRow *row, int32_t column,
         Pairing pairing = pairing_of(append, column + c);
         int32_t pair = pairing.pair - first.pair;
         bool is_first = column + c < pairing.partner;
-        to[c] = turn_with(own[c], partners[pairing.partner - start], is_first, cosines[pair], sines[pair]);
+        to[c] = rotate_with(own[c], partners[pairing.partner - start], is_first, cosines[pair], sines[pair]);
     }
 }
 
@@ -40,14 +40,14 @@ static void load_turned(const AppendJob *job, const NewRow *row, int32_t column,
 static int32_t load_piece(const AppendJob *job, const NewRow *row, int32_t column, float *to) {
     bool turns = column < 2 * row->pairs, is_low_half = column < row->pairs && !job->append->interleaved;
     int32_t end = is_low_half ? row->pairs : turns ? 2 * row->pairs : row->encoding->columns;
-    int32_t count = min32(end - column, ENCODED_PIECE);
-    (turns ? load_turned : load_columns)(job, row, column, count, to);
+    int32_t count = min32(end - column, CONVERTED_PIECE);
+    (turns ? load_rotated : load_columns)(job, row, column, count, to);
     return count;
 }
 
 static void append_row(const AppendJob *job, const NewRow *row, Place place) {
     const Encoding *encoding = row->encoding;
-    float piece[ENCODED_PIECE];
+    float piece[CONVERTED_PIECE];
     if (job->append->computes_scales && present(&encoding->scales.view)) {
         float peak = 0;
         for (int32_t column = 0, count = 0; column < encoding->columns; column += count) {
@@ -60,7 +60,7 @@ static void append_row(const AppendJob *job, const NewRow *row, Place place) {
     for (int32_t column = 0, count = 0; column < encoding->columns; column += count) {
         count = load_piece(job, row, column, piece);
         Matrix to = matrix_at(&encoding->to, place.batch, row->head, place.row, column);
-        exa_encode_piece(job->kernels, to, count, piece, scale);
+        exa_convert_piece(job->kernels, to, count, piece, scale);
     }
 }
 

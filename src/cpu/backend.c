@@ -23,7 +23,7 @@ static void run_backward(const Job *job, const exa_context *context, int64_t tas
     exa_round_sums(job, context);
     exa_sum_sink_terms(job, context);
     if (present(&p->d_bias))
-        exa_for_each(context, job->workers, kernels->count_bias_patches(p), kernels->bias_gradient_patch, job);
+        exa_for_each(context, job->workers, kernels->count_bias_regions(p), kernels->bias_gradient_region, job);
     if (*job->lost_gradients) exa_rescue_gradients(job, context);
 }
 

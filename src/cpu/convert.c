@@ -1,43 +1,31 @@
 #include "cpu/convert.h"
 
-#include <string.h>
-
-static inline int32_t bits_of(float x) {
-    int32_t bits = 0;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
-}
-
-static inline float float_of(int32_t bits) {
-    float x = 0;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
-
 // Sizes are compared as integers, which lets the compiler vectorize the loops.
-static inline int32_t size_bits(float x) { return bits_of(x) & INT32_MAX; }
+static inline int32_t size_bits(float x) { return (int32_t)(bits_of(x) & INT32_MAX); }
 
 // Adding a power of two whose last place is that of the result rounds, and leaves the count of such places.
 static inline uint8_t to_float8(int32_t type, float x) {
     int32_t fraction_bits = type == EXA_FLOAT8_E4M3 ? 3 : 2, least_exponent = type == EXA_FLOAT8_E4M3 ? 121 : 113;
-    int32_t size = min32(size_bits(x), bits_of(largest_of_type(type))), exponent = max32(size >> 23, least_exponent);
-    int32_t power = (exponent + 23 - fraction_bits) << 23, places = bits_of(float_of(size) + float_of(power)) - power;
-    int32_t code = ((exponent - least_exponent) << fraction_bits) + places, sign = bits_of(x) < 0 ? 0x80 : 0;
-    return (uint8_t)(sign | code | (size_bits(x) > bits_of(INFINITY) ? 0x7F : 0));
+    int32_t size = min32(size_bits(x), size_bits(largest_of_type(type))), exponent = max32(size >> 23, least_exponent);
+    int32_t power = (exponent + 23 - fraction_bits) << 23,
+            places = (int32_t)bits_of(float_of(size) + float_of(power)) - power;
+    int32_t code = ((exponent - least_exponent) << fraction_bits) + places, sign = bits_of(x) >> 31 ? 0x80 : 0;
+    return (uint8_t)(sign | code | (size_bits(x) > size_bits(INFINITY) ? 0x7F : 0));
 }
 
 static inline uint8_t to_int8(float x) {
-    int32_t size = bits_of(float_of(min32(size_bits(x), bits_of(largest_of_type(EXA_INT8)))) + 0x1p23F) & 0x7F;
-    size &= size_bits(x) > bits_of(INFINITY) ? 0 : 0x7F;
-    return (uint8_t)(bits_of(x) < 0 ? -size : size);
+    int32_t size =
+        (int32_t)bits_of(float_of(min32(size_bits(x), size_bits(largest_of_type(EXA_INT8)))) + 0x1p23F) & 0x7F;
+    size &= size_bits(x) > size_bits(INFINITY) ? 0 : 0x7F;
+    return (uint8_t)(bits_of(x) >> 31 ? -size : size);
 }
 
-void exa_encode_piece(const Kernels *kernels, Matrix to, int32_t count, const float *from, float scale) {
+void exa_convert_piece(const Kernels *kernels, Matrix to, int32_t count, const float *from, float scale) {
     if (!is_eight_bit(to.type)) {
         kernels->store_rows(to, 1, count, from, 0);
         return;
     }
-    uint8_t codes[ENCODED_PIECE];
+    uint8_t codes[CONVERTED_PIECE];
     float divisor = divisor_for_scale(scale);
     if (to.type == EXA_FLOAT8_E4M3)
         for (int32_t c = 0; c < count; c++) codes[c] = to_float8(EXA_FLOAT8_E4M3, from[c] / divisor);

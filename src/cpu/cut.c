@@ -83,7 +83,7 @@ int64_t exa_cut_sequences(const Job *job) {
         Cut *cut = &job->cuts[batch];
         cut_sequence(job, &s, total, cut);
         int64_t tasks = cut->chain * count_spans(p, cut) * cut->splits;
-        cut->first_item[TASKS] = items, cut->first_part = parts;
+        cut->first_item[TASKS] = items, cut->first_partial = parts;
         atomic_init(&cut->unfinished, tasks);
         items += tasks;
         if (cut->splits > 1) parts += (int64_t)cut->splits * p->heads * s.queries;
@@ -91,7 +91,7 @@ int64_t exa_cut_sequences(const Job *job) {
     job->cuts[p->batch].first_item[TASKS] = items;
     for (int64_t task = 0; p->backward && task < items; task++) atomic_init(&job->progress[task], 0);
     for (int32_t batch = 0; batch < p->batch; batch++) {
-        job->cuts[batch].first_item[JOINS] = items;
+        job->cuts[batch].first_item[COMBINES] = items;
         if (job->cuts[batch].splits > 1) items += p->heads;
     }
     return items;

@@ -17,8 +17,8 @@ typedef struct {
     int32_t operations_per_cycle;             // of a typical core at its best
     int64_t (*scratch_bytes)(const Job *job); // of one worker
     // The argument of these three is a Job.
-    ItemFunction *forward_item, *backward_task, *bias_gradient_patch;
-    int64_t (*count_bias_patches)(const Problem *problem);
+    ItemFunction *forward_item, *backward_task, *bias_gradient_region;
+    int64_t (*count_bias_regions)(const Problem *problem);
     // Copies between any floating type at any strides and rows of floats. Those rows have room for whole cache lines.
     void (*load_rows)(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch);
     void (*store_rows)(Matrix to, int32_t rows, int32_t columns, const float *from, int64_t pitch);
@@ -37,7 +37,7 @@ struct Job {
     // These lie in the workspace.
     char *scratch;             // `scratch_bytes` for each worker
     Cut *cuts;                 // (batch + 1)
-    float *parts;              // the sums of each split of the keys
+    float *partials;           // the sums of each split of the keys
     MaskJob mask_job;          // if the problem has a dense mask
     _Atomic int32_t *progress; // for each backward task: it will touch no key below this again
     View dk_sums, dv_sums;     // float32; the gradients themselves, where summing there rounds only once

@@ -37,10 +37,10 @@ static bool may_split(const Job *job) {
     return may_be_short && !p->backward && !p->batch_invariant;
 }
 
-static float *take_parts(const Job *job, Arena *arena) {
+static float *take_partials(const Job *job, Arena *arena) {
     const Problem *p = &job->problem;
     int64_t panel_rows = min64((int64_t)p->heads * p->queries, job->kernels->panel_rows);
-    return take_floats(arena, MAX_SPLIT_PANELS * panel_rows, part_floats(p));
+    return take_floats(arena, MAX_SPLIT_PANELS * panel_rows, partial_floats(p));
 }
 
 static View take_tensor(Arena *arena, const Problem *p, int64_t heads, int64_t rows, int64_t columns) {
@@ -80,7 +80,7 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
     Arena arena = {workspace, 0};
     job->scratch = take(&arena, job->workers, job->scratch_bytes);
     job->cuts = take(&arena, (int64_t)p->batch + 1, sizeof(Cut));
-    if (may_split(job)) job->parts = take_parts(job, &arena);
+    if (may_split(job)) job->partials = take_partials(job, &arena);
     if (present(&p->mask)) job->mask_job = take_dense_mask(&job->problem, &arena);
     if (job->mask_job.tile_mask.mixed > INT32_MAX)
         return exa_fail(EXA_UNSUPPORTED, "mask has %lld tiles; at most %d fit",

@@ -8,7 +8,7 @@ enum { ROWS_PER_ITEM = 256 };
 typedef struct {
     const Quantize *quantize;
     const Kernels *kernels;
-    QuantizeSweep sweep;
+    QuantizePhase sweep;
 } QuantizeJob;
 
 typedef struct {
@@ -28,7 +28,7 @@ static void mix_columns(const Quantize *quantize, int32_t column, int32_t count,
 // Returns the piece's length.
 static int32_t load_piece(const QuantizeJob *job, RowIndex at, int32_t column, float *to) {
     const Encoding *encoding = &job->quantize->encoding;
-    int32_t count = min32(encoding->columns - column, ENCODED_PIECE);
+    int32_t count = min32(encoding->columns - column, CONVERTED_PIECE);
     job->kernels->load_rows(matrix_at(&encoding->from, at.batch, at.head, at.row, column), 1, count, to, 0);
     if (job->quantize->mixed_columns) mix_columns(job->quantize, column, count, to);
     return count;
@@ -36,8 +36,8 @@ static int32_t load_piece(const QuantizeJob *job, RowIndex at, int32_t column, f
 
 static float scale_of_row(const QuantizeJob *job, RowIndex at) {
     const Encoding *encoding = &job->quantize->encoding;
-    float piece[ENCODED_PIECE], peak = 0;
-    for (int32_t column = 0; column < encoding->columns; column += ENCODED_PIECE)
+    float piece[CONVERTED_PIECE], peak = 0;
+    for (int32_t column = 0; column < encoding->columns; column += CONVERTED_PIECE)
         peak = exa_peak_of_piece(peak, load_piece(job, at, column, piece), piece);
     return scale_for_peak(encoding->to.type, peak);
 }
@@ -52,15 +52,15 @@ static void raise_scale(float *scale, float least) {
 
 static void sweep_row(const QuantizeJob *job, RowIndex at) {
     const Encoding *encoding = &job->quantize->encoding;
-    float piece[ENCODED_PIECE], *scale = scale_address(&encoding->scales, at.batch, at.head, at.row);
+    float piece[CONVERTED_PIECE], *scale = scale_address(&encoding->scales, at.batch, at.head, at.row);
     if (job->sweep == RAISE_SCALES) {
         raise_scale(scale, scale_of_row(job, at));
         return;
     }
-    if (job->sweep == SCALE_AND_ENCODE_ROWS) *scale = scale_of_row(job, at);
-    for (int32_t column = 0; column < encoding->columns; column += ENCODED_PIECE)
-        exa_encode_piece(job->kernels, matrix_at(&encoding->to, at.batch, at.head, at.row, column),
-                         load_piece(job, at, column, piece), piece, *scale);
+    if (job->sweep == SCALE_AND_CONVERT_ROWS) *scale = scale_of_row(job, at);
+    for (int32_t column = 0; column < encoding->columns; column += CONVERTED_PIECE)
+        exa_convert_piece(job->kernels, matrix_at(&encoding->to, at.batch, at.head, at.row, column),
+                          load_piece(job, at, column, piece), piece, *scale);
 }
 
 static void sweep_rows(const void *argument, int64_t item, int32_t worker) {
@@ -73,7 +73,7 @@ static void sweep_rows(const void *argument, int64_t item, int32_t worker) {
 }
 
 exa_status exa_cpu_quantize(const Quantize *job, const exa_context *context) {
-    QuantizeJob own = {.quantize = job, .sweep = SCALE_AND_ENCODE_ROWS};
+    QuantizeJob own = {.quantize = job, .sweep = SCALE_AND_CONVERT_ROWS};
     int32_t threads = 0;
     TRY(exa_choose_kernels(&own.kernels));
     TRY(exa_thread_limit(context, &threads));
@@ -83,7 +83,7 @@ exa_status exa_cpu_quantize(const Quantize *job, const exa_context *context) {
         for (int64_t n = 0; n < count_scales(job); n++) *nth_scale(job, n) = 0;
         own.sweep = RAISE_SCALES;
         exa_for_each(context, workers, items, sweep_rows, &own);
-        own.sweep = ENCODE_ROWS;
+        own.sweep = CONVERT_ROWS;
     }
     exa_for_each(context, workers, items, sweep_rows, &own);
     return EXA_OK;

@@ -57,20 +57,21 @@ PanelPlace exa_panel_place(const Job *job, const Task *task, int32_t panel) {
                         {first_row, min32(first_row + rows, task->sequence.queries)}};
 }
 
-Join exa_await_join(const Job *job, int64_t index) {
-    int32_t batch = sequence_of_item(job, JOINS, index);
+Combine exa_await_combine(const Job *job, int64_t index) {
+    int32_t batch = sequence_of_item(job, COMBINES, index);
     const Cut *cut = &job->cuts[batch];
     for (int64_t attempt = 0; cut->unfinished > 0; attempt++) exa_back_off(attempt);
-    return (Join){batch, (int32_t)(index - cut->first_item[JOINS])};
+    return (Combine){batch, (int32_t)(index - cut->first_item[COMBINES])};
 }
 
-void exa_await_turn(Turn *turn, int32_t first_key) {
-    for (int64_t attempt = 0; turn->clear <= first_key; attempt++) {
+void exa_await_semaphore(Semaphore *semaphore, int32_t first_key) {
+    for (int64_t attempt = 0; semaphore->clear <= first_key; attempt++) {
         if (attempt > 0) exa_back_off(attempt);
-        turn->clear = ALL_KEYS;
-        for (int64_t rank = turn->unfinished; rank < turn->rank; rank++) {
-            turn->clear = min32(turn->clear, atomic_load_explicit(&turn->chain[rank], memory_order_acquire));
-            if (turn->clear == ALL_KEYS) turn->unfinished = rank + 1;
+        semaphore->clear = ALL_KEYS;
+        for (int64_t rank = semaphore->unfinished; rank < semaphore->rank; rank++) {
+            semaphore->clear =
+                min32(semaphore->clear, atomic_load_explicit(&semaphore->chain[rank], memory_order_acquire));
+            if (semaphore->clear == ALL_KEYS) semaphore->unfinished = rank + 1;
         }
     }
 }

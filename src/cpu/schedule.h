@@ -4,8 +4,8 @@
 // run of panels that read the same key head, so that it loads each block of keys once for all of them. The tasks of one
 // key head of one sequence form a chain.
 //
-// In the forward pass a short sequence's keys may be split among several chains. Joins, which follow all the tasks, add
-// up their parts.
+// In the forward pass a short sequence's keys may be split among several chains. Combines, which follow all the tasks,
+// add up their parts.
 #ifndef EXA_CPU_SCHEDULE_H
 #define EXA_CPU_SCHEDULE_H
 
@@ -38,12 +38,12 @@ static inline Range blocks_in_view(const Job *job, const Sequence *s) {
     return (Range){keys.begin / job->kernels->block_keys, (int32_t)ceil_div(keys.end, job->kernels->block_keys)};
 }
 
-typedef enum { TASKS, JOINS } ItemKind;
+typedef enum { TASKS, COMBINES } ItemKind;
 
 // How one sequence is cut into tasks.
 struct Cut {
     int64_t first_item[2]; // of each kind
-    int64_t first_part;
+    int64_t first_partial;
     int64_t panels, chain; // the panels and the tasks of one chain
     int32_t panel_heads;
     int32_t span; // the key heads of one chain
@@ -54,9 +54,9 @@ struct Cut {
 static inline int64_t count_spans(const Problem *p, const Cut *cut) { return ceil_div(p->kv_heads, cut->span); }
 
 // The floats of a part.
-enum { PART_PEAK, PART_TOTAL, PART_SUMS = LINE_FLOATS };
+enum { PARTIAL_MAX, PARTIAL_SUM, PARTIAL_VALUES = LINE_FLOATS };
 
-static inline int64_t part_floats(const Problem *p) { return PART_SUMS + round_up(p->value_size, LINE_FLOATS); }
+static inline int64_t partial_floats(const Problem *p) { return PARTIAL_VALUES + round_up(p->value_size, LINE_FLOATS); }
 
 typedef struct {
     Sequence sequence;
@@ -74,23 +74,23 @@ typedef struct {
 
 typedef struct {
     int32_t batch, head;
-} Join;
+} Combine;
 
 // The panels, and the tasks, in one chain of a sequence with so many queries, at one head to a panel.
 int64_t exa_count_panels(const Job *job, int32_t queries);
 int64_t exa_chain_length(const Job *job, int32_t queries);
-// Fills in job->cuts, clears job->progress, and returns the number of tasks and joins.
+// Fills in job->cuts, clears job->progress, and returns the number of tasks and combines.
 int64_t exa_cut_sequences(const Job *job);
 // How it would cut a sequence if the whole batch were like it.
 void exa_cut_one_of_equals(const Job *job, const Sequence *s, Cut *cut);
 Task exa_task_at(const Job *job, int64_t index);
 PanelPlace exa_panel_place(const Job *job, const Task *task, int32_t panel);
 
-// Once the sequences are cut. The items after these are joins.
+// Once the sequences are cut. The items after these are combines.
 static inline int64_t count_tasks(const Job *job) { return job->cuts[job->problem.batch].first_item[TASKS]; }
 
-// Returns when the tasks of the join's sequence have finished. They have all started, so this cannot deadlock.
-Join exa_await_join(const Job *job, int64_t index);
+// Returns when the tasks of the combine's sequence have finished. They have all started, so this cannot deadlock.
+Combine exa_await_combine(const Job *job, int64_t index);
 
 // A task's place in its chain. Each task walks up the keys, and adds to a block of dK and dV only when all before it
 // have passed that block. Those have all started, so waiting for them cannot deadlock.
@@ -99,18 +99,18 @@ typedef struct {
     int64_t rank;
     int64_t unfinished; // the tasks before this one have finished
     int32_t clear;      // the tasks before ours have passed the keys below this
-} Turn;
+} Semaphore;
 
 #define ALL_KEYS INT32_MAX
 
-static inline Turn turn_of(const Job *job, const Task *task) {
-    return (Turn){.chain = job->progress + task->chain, .rank = task->rank};
+static inline Semaphore semaphore_of(const Job *job, const Task *task) {
+    return (Semaphore){.chain = job->progress + task->chain, .rank = task->rank};
 }
 
-static inline void pass_keys_below(const Turn *turn, int32_t key) {
-    atomic_store_explicit(&turn->chain[turn->rank], key, memory_order_release);
+static inline void pass_keys_below(const Semaphore *semaphore, int32_t key) {
+    atomic_store_explicit(&semaphore->chain[semaphore->rank], key, memory_order_release);
 }
 
-void exa_await_turn(Turn *turn, int32_t first_key);
+void exa_await_semaphore(Semaphore *semaphore, int32_t first_key);
 
 #endif

@@ -6,6 +6,6 @@
 #include "cuda/launch.h"
 
 // One of the GPU's contexts is current.
-exa_status exa_attend_on_gpu(Queue queue, const Problem *problem, void *workspace);
+exa_status exa_attend_on_gpu(Stream stream, const Problem *problem, void *workspace);
 
 #endif

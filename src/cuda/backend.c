@@ -8,61 +8,61 @@
 #include "explain/gpu.h"
 #include "kernels/params.h"
 
-typedef exa_status Action(Queue queue, const void *job, const exa_context *context);
+typedef exa_status Action(Stream stream, const void *job, const exa_context *context);
 
 static atomic_bool has_run[MOST_GPUS];
 
 static exa_status on_gpu(int32_t device, Action *action, const void *job, const exa_context *context) {
-    Queue queue = {NULL, context->stream};
+    Stream stream = {NULL, context->stream};
     bool pushed = false;
-    TRY(exa_find_gpu(device, &queue.gpu));
-    TRY(exa_raise_report(queue.gpu));
-    TRY(exa_enter_gpu(queue.gpu, &pushed));
-    atomic_store_explicit(&has_run[queue.gpu->ordinal], true, memory_order_relaxed);
-    exa_status status = action(queue, job, context);
+    TRY(exa_find_gpu(device, &stream.gpu));
+    TRY(exa_raise_report(stream.gpu));
+    TRY(exa_enter_gpu(stream.gpu, &pushed));
+    atomic_store_explicit(&has_run[stream.gpu->ordinal], true, memory_order_relaxed);
+    exa_status status = action(stream, job, context);
     exa_leave_gpu(pushed);
     return status;
 }
 
-static exa_status queue_attention(Queue queue, const void *problem, const exa_context *context) {
-    return exa_attend_on_gpu(queue, problem, context->workspace);
+static exa_status queue_attention(Stream stream, const void *problem, const exa_context *context) {
+    return exa_attend_on_gpu(stream, problem, context->workspace);
 }
 
 static exa_status attend(const Problem *problem, const exa_context *context) {
     return on_gpu(problem->device, queue_attention, problem, context);
 }
 
-static exa_status queue_merge(Queue queue, const void *job, const exa_context *context) {
+static exa_status queue_merge(Stream stream, const void *job, const exa_context *context) {
     (void)context;
     const Merge *merge = job;
     int64_t rows = min64((int64_t)merge->batch * merge->heads * merge->rows, INT32_MAX);
-    return exa_launch_support(queue, MERGE_ROWS, exa_striding_blocks(queue.gpu, 32 * rows), merge);
+    return exa_launch_support(stream, MERGE_ROWS, exa_striding_ctas(stream.gpu, 32 * rows), merge);
 }
 
 static exa_status merge(const Merge *job, const exa_context *context) {
     return on_gpu(job->device, queue_merge, job, context);
 }
 
-static exa_status queue_block_mask(Queue queue, const void *job, const exa_context *context) {
+static exa_status queue_block_mask(Stream stream, const void *job, const exa_context *context) {
     (void)context;
     MaskCut cut = {*(const MaskJob *)job, .writes_tiles = !((const MaskJob *)job)->writes_bits};
     Report *report = NULL;
-    TRY(exa_map_report(queue.gpu, &report));
+    TRY(exa_map_report(stream.gpu, &report));
     cut.job.tile_mask.bad_tile = &report->bad_tile;
-    TRY(exa_launch_support(queue, CUT_MASK, mask_tile_count(&cut.job), &cut));
-    return cut.writes_tiles ? exa_launch_support(queue, NUMBER_TILES, 1, job) : EXA_OK;
+    TRY(exa_launch_support(stream, CUT_MASK, mask_tile_count(&cut.job), &cut));
+    return cut.writes_tiles ? exa_launch_support(stream, NUMBER_TILES, 1, job) : EXA_OK;
 }
 
 static exa_status build_block_mask(const MaskJob *job, const exa_context *context) {
     return on_gpu(job->device, queue_block_mask, job, context);
 }
 
-static exa_status queue_append(Queue queue, const void *argument, const exa_context *context) {
+static exa_status queue_append(Stream stream, const void *argument, const exa_context *context) {
     (void)context;
     Append job = *(const Append *)argument;
-    TRY(exa_map_report(queue.gpu, &job.report));
+    TRY(exa_map_report(stream.gpu, &job.report));
     int64_t rows = min64((int64_t)job.batch * job.tokens * job.heads * job.tensors, INT32_MAX);
-    return exa_launch_support(queue, APPEND_ROWS, slot_auditors(&job) + exa_striding_blocks(queue.gpu, 32 * rows),
+    return exa_launch_support(stream, APPEND_ROWS, slot_auditors(&job) + exa_striding_ctas(stream.gpu, 32 * rows),
                               &job);
 }
 
@@ -70,16 +70,16 @@ static exa_status append(const Append *job, const exa_context *context) {
     return on_gpu(job->device, queue_append, job, context);
 }
 
-static exa_status queue_quantize(Queue queue, const void *argument, const exa_context *context) {
+static exa_status queue_quantize(Stream stream, const void *argument, const exa_context *context) {
     (void)context;
     const Quantize *job = argument;
-    int64_t blocks = exa_striding_blocks(queue.gpu, 32 * min64(count_quantized_rows(job), INT32_MAX));
+    int64_t ctas = exa_striding_ctas(stream.gpu, 32 * min64(count_quantized_rows(job), INT32_MAX));
     if (!rows_share_scales(job))
-        return exa_launch_support(queue, QUANTIZE_ROWS, blocks, &(QuantizeStep){*job, SCALE_AND_ENCODE_ROWS});
-    TRY(exa_launch_support(queue, QUANTIZE_ROWS, exa_striding_blocks(queue.gpu, count_scales(job)),
+        return exa_launch_support(stream, QUANTIZE_ROWS, ctas, &(QuantizeStep){*job, SCALE_AND_CONVERT_ROWS});
+    TRY(exa_launch_support(stream, QUANTIZE_ROWS, exa_striding_ctas(stream.gpu, count_scales(job)),
                            &(QuantizeStep){*job, ZERO_SCALES}));
-    TRY(exa_launch_support(queue, QUANTIZE_ROWS, blocks, &(QuantizeStep){*job, RAISE_SCALES}));
-    return exa_launch_support(queue, QUANTIZE_ROWS, blocks, &(QuantizeStep){*job, ENCODE_ROWS});
+    TRY(exa_launch_support(stream, QUANTIZE_ROWS, ctas, &(QuantizeStep){*job, RAISE_SCALES}));
+    return exa_launch_support(stream, QUANTIZE_ROWS, ctas, &(QuantizeStep){*job, CONVERT_ROWS});
 }
 
 static exa_status quantize(const Quantize *job, const exa_context *context) {
@@ -92,11 +92,11 @@ typedef struct {
     size_t bytes;
 } Transfer;
 
-static exa_status await_transfer(Queue queue, const void *job, const exa_context *context) {
+static exa_status await_transfer(Stream stream, const void *job, const exa_context *context) {
     (void)context;
     const Transfer *transfer = job;
-    TRY(DRIVER(cuMemcpyDtoHAsync_v2, transfer->to, (CUdeviceptr)transfer->from, transfer->bytes, queue.stream));
-    return DRIVER(cuStreamSynchronize, queue.stream);
+    TRY(DRIVER(cuMemcpyDtoHAsync_v2, transfer->to, (CUdeviceptr)transfer->from, transfer->bytes, stream.handle));
+    return DRIVER(cuStreamSynchronize, stream.handle);
 }
 
 static exa_status read_back(int32_t device, const exa_context *context, const void *from, void *to, size_t bytes) {

@@ -1,10 +1,10 @@
 #include "cuda/choice.h"
 
-static Kind kind_of(const Work *work) {
-    const Problem *p = &work->problem;
+static Kind kind_of(const Params *params) {
+    const Problem *p = &params->problem;
     bool caps = p->softcap != 0, drops = p->dropout_threshold;
-    if (work->scoring.textbook || has_loose_rows(work)) return GENERAL_KIND;
-    if (present(&p->alibi) || present(&p->bias) || work->scoring.to_unit != 1 || (caps && drops)) return GENERAL_KIND;
+    if (params->scoring.textbook || has_unaligned_rows(params)) return GENERAL_KIND;
+    if (present(&p->alibi) || present(&p->bias) || params->scoring.to_unit != 1 || (caps && drops)) return GENERAL_KIND;
     if (caps || drops) return caps ? CAPPED_KIND : DROPPED_KIND;
     return has_row_lists(p) ? MASKED_KIND : PLAIN_KIND;
 }
@@ -14,13 +14,15 @@ static bool follows_tiles(const Problem *p, const Scales *scales) {
     return !scales->view.stride[ROW] || (!p->packed && 1 << scales->shift >= EXA_MASK_TILE);
 }
 
-// Whether the copy engine, or the portable kernels' copies of evenly spaced rows, cannot find the keys.
-static bool is_scattered(const Work *work) { return present(&work->problem.page_table) || has_loose_rows(work); }
+// Whether TMA, or the portable kernels' copies of evenly spaced rows, cannot find the keys.
+static bool is_scattered(const Params *params) {
+    return present(&params->problem.page_table) || has_unaligned_rows(params);
+}
 
-static Loader loader_of(const Work *work, Pass pass, Kind kind) {
-    const Problem *p = &work->problem;
+static Loader loader_of(const Params *params, Pass pass, Kind kind) {
+    const Problem *p = &params->problem;
     if (pass == DECODE_THIN_PASS) return is_eight_bit(p->k.type) ? BYTE_LOADER : DIRECT_LOADER;
-    if (pass == DECODE_PASS || is_scattered(work)) return GATHER_LOADER;
+    if (pass == DECODE_PASS || is_scattered(params)) return GATHER_LOADER;
     if (!is_eight_bit(p->q.type) && !is_eight_bit(p->k.type) && !is_eight_bit(p->v.type)) return TMA_LOADER;
     bool e4m3 = p->q.type == EXA_FLOAT8_E4M3 && p->k.type == EXA_FLOAT8_E4M3 && p->v.type == EXA_FLOAT8_E4M3;
     return e4m3 && kind <= MASKED_KIND && follows_tiles(p, &p->k_scale) && follows_tiles(p, &p->v_scale)
@@ -29,13 +31,13 @@ static Loader loader_of(const Work *work, Pass pass, Kind kind) {
 }
 
 // Gathering also takes what needs none.
-static bool can_load(const Variant *variant, const Work *work, Loader needed, const Gpu *gpu) {
-    const Problem *p = &work->problem;
+static bool can_load(const Variant *variant, const Params *params, Loader needed, const Gpu *gpu) {
+    const Problem *p = &params->problem;
     if (variant->portable != gpu->portable) return false;
     if (!variant->portable) return variant->loader == needed;
     bool alike = p->q.type == p->type && p->k.type == p->type && p->v.type == p->type;
     return variant->shared_bytes < gpu->shared_bytes &&
-           (variant->loader == GATHER_LOADER || (alike && !is_scattered(work)));
+           (variant->loader == GATHER_LOADER || (alike && !is_scattered(params)));
 }
 
 static bool serves(Kind offered, Kind needed) {
@@ -46,7 +48,7 @@ static bool serves(Kind offered, Kind needed) {
 static double estimate_time(const Problem *p, const Variant *variant, const Gpu *gpu) {
     double height = variant->tile_queries, queries = (double)p->queries / (p->packed ? max32(p->batch, 1) : 1);
     double keys = (double)p->keys / (p->packed ? max32(p->batch, 1) : 1);
-    double waves = ceil(queries / height) * p->batch * p->heads / gpu->multiprocessors;
+    double waves = ceil(queries / height) * p->batch * p->heads / gpu->sms;
     if (is_windowed(p)) keys = fmin(keys - fmin(keys, queries) / 2, (double)(p->left + p->right)) + 2 * height;
     return (is_windowed(p) ? fmax(waves, 1) : ceil(waves)) * keys * sqrt(height);
 }
@@ -59,19 +61,18 @@ static bool is_better(const Problem *p, const Variant *a, const Variant *b, cons
 }
 
 bool exa_has_hopper_kernels(const Problem *p) {
-    bool latent =
-        !p->backward && values_lie_in_keys(p) && p->head_size <= LATENT_KEYS && p->value_size <= WIDEST_VALUES;
+    bool latent = !p->backward && values_lie_in_keys(p) && p->head_size <= MLA_KEYS && p->value_size <= WIDEST_VALUES;
     return p->type != EXA_FLOAT32 && (latent || max32(p->head_size, p->value_size) <= LARGEST_HEAD);
 }
 
-const Variant *exa_choose_variant(const Work *work, Pass pass, const Gpu *gpu) {
-    const Problem *p = &work->problem;
-    Kind kind = kind_of(work);
-    Loader loader = loader_of(work, pass, kind);
+const Variant *exa_choose_variant(const Params *params, Pass pass, const Gpu *gpu) {
+    const Problem *p = &params->problem;
+    Kind kind = kind_of(params);
+    Loader loader = loader_of(params, pass, kind);
     int32_t type = loader == FP8_LOADER && !gpu->portable ? EXA_FLOAT16 : p->type;
     const Variant *best = NULL;
     for (const Variant *v = exa_variants; v < exa_variants + exa_variant_count; v++) {
-        if (v->pass != pass || v->type != type || !can_load(v, work, loader, gpu)) continue;
+        if (v->pass != pass || v->type != type || !can_load(v, params, loader, gpu)) continue;
         if (v->head_size < p->head_size || value_size_of(v) < p->value_size) continue;
         if (!serves(v->kind, kind)) continue;
         if (!best || is_better(p, v, best, gpu)) best = v;

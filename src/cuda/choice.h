@@ -10,6 +10,6 @@
 bool exa_has_hopper_kernels(const Problem *problem);
 
 // The smallest head size that fits, then the narrowest kind, then the quickest tile. NULL if the pass has none.
-const Variant *exa_choose_variant(const Work *work, Pass pass, const Gpu *gpu);
+const Variant *exa_choose_variant(const Params *params, Pass pass, const Gpu *gpu);
 
 #endif

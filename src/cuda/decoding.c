@@ -27,55 +27,55 @@ static int32_t choose_most_queries(const Problem *p, const Gpu *gpu) {
     // The decoding kernel splits keys by their real lengths, so it also takes a chunk too small to fill the GPU.
     int64_t tiles =
         p->heads * (p->packed ? p->batch + p->queries / FORWARD_TILE : p->batch * ceil_div(p->queries, FORWARD_TILE));
-    bool starved = 2 * tiles <= gpu->multiprocessors && p->max_keys / 4 >= p->queries && !p->batch_invariant;
+    bool starved = 2 * tiles <= gpu->sms && p->max_keys / 4 >= p->queries && !p->batch_invariant;
     if (p->head_size > LARGEST_HEAD || p->queries <= FEW_QUERIES || starved) return p->queries;
     return may_be_mixed(p) ? FEW_QUERIES : 0;
 }
 
-static int32_t choose_members(const Work *work, int32_t tile_rows, int32_t blocks) {
-    int32_t tiles = work->problem.kv_heads * (work->group % tile_rows ? 1 : work->group / tile_rows);
+static int32_t choose_members(const Params *params, int32_t tile_rows, int32_t ctas) {
+    int32_t tiles = params->problem.kv_heads * (params->group % tile_rows ? 1 : params->group / tile_rows);
     int32_t members = LARGEST_TEAM;
-    while (tiles % members || blocks % members) members--;
+    while (tiles % members || ctas % members) members--;
     return members;
 }
 
-static bool suits_thin_tiles(const Work *work) {
-    const Problem *p = &work->problem;
+static bool suits_thin_tiles(const Params *params) {
+    const Problem *p = &params->problem;
     bool bytes = is_eight_bit(p->k.type);
     if (p->batch_invariant || is_eight_bit(p->q.type) || bytes != is_eight_bit(p->v.type) ||
-        (bytes && p->head_size % 16) || has_loose_rows(work))
+        (bytes && p->head_size % 16) || has_unaligned_rows(params))
         return false;
     // Packed sequences are probably all equal, or else single tokens beside a few chunks.
     bool equal = p->queries % p->batch == 0 && p->queries / p->batch <= FEW_QUERIES;
     int64_t queries = !p->packed ? p->queries : equal ? p->queries / p->batch : 1;
-    return queries * work->group <= THIN_LINES;
+    return queries * params->group <= THIN_LINES;
 }
 
-const Variant *exa_plan_decoding(Work *work, const Gpu *gpu, Arena *arena) {
-    const Problem *p = &work->problem;
+const Variant *exa_plan_decoding(Params *params, const Gpu *gpu, Arena *arena) {
+    const Problem *p = &params->problem;
     int32_t most_queries = p->batch ? choose_most_queries(p, gpu) : 0;
     if (most_queries == 0) return NULL;
-    bool thin = most_queries <= max32(FEW_QUERIES, p->packed ? p->batch : 0) && suits_thin_tiles(work);
-    const Variant *variant = thin ? exa_choose_variant(work, DECODE_THIN_PASS, gpu) : NULL;
-    if (!variant) variant = exa_choose_variant(work, DECODE_PASS, gpu);
-    int32_t blocks = gpu->multiprocessors * variant->residents;
-    RunOrder order = {variant->tile_queries, variant->tile_keys, work->group, .most_queries = most_queries};
-    double lines = (double)order.most_queries * work->group;
+    bool thin = most_queries <= max32(FEW_QUERIES, p->packed ? p->batch : 0) && suits_thin_tiles(params);
+    const Variant *variant = thin ? exa_choose_variant(params, DECODE_THIN_PASS, gpu) : NULL;
+    if (!variant) variant = exa_choose_variant(params, DECODE_PASS, gpu);
+    int32_t ctas = gpu->sms * variant->residents;
+    StreamKOrder order = {variant->tile_queries, variant->tile_keys, params->group, .most_queries = most_queries};
+    double lines = (double)order.most_queries * params->group;
     double tiles = p->batch * ceil(lines / order.tile_rows);
-    if (p->packed) tiles = fmin(tiles, p->batch + (double)p->queries * work->group / order.tile_rows);
+    if (p->packed) tiles = fmin(tiles, p->batch + (double)p->queries * params->group / order.tile_rows);
     int64_t cost = ceil_div(p->max_keys, order.tile_keys) + TILE_COST;
-    order.members = choose_members(work, order.tile_rows, blocks);
+    order.members = choose_members(params, order.tile_rows, ctas);
     double most_cost = tiles * p->kv_heads / order.members * (double)cost;
     if (most_cost > MOST_COST || tiles * p->kv_heads * order.tile_rows > MOST_COST) return NULL;
 
     order.splits = !p->batch_invariant && cost > SHORTEST_RUN + TILE_COST;
-    order.teams = (int32_t)fmin(floor((double)blocks / order.members), ceil(most_cost / SHORTEST_RUN));
-    Runs *runs = &work->runs;
-    runs->order = order, runs->rows = (int32_t)fmin(lines, order.tile_rows);
+    order.teams = (int32_t)fmin(floor((double)ctas / order.members), ceil(most_cost / SHORTEST_RUN));
+    StreamK *stream_k = &params->stream_k;
+    stream_k->order = order, stream_k->rows = (int32_t)fmin(lines, order.tile_rows);
     if (!order.splits) return variant;
-    int64_t rooms = 2 * (int64_t)blocks;
-    runs->pieces = take(arena, rooms, sizeof(Piece));
-    runs->statistics = take(arena, rooms * runs->rows, 2 * sizeof(float));
-    runs->sums = take(arena, rooms * runs->rows * p->value_size, sizeof(float));
+    int64_t rooms = 2 * (int64_t)ctas;
+    stream_k->partials = take(arena, rooms, sizeof(Partial));
+    stream_k->statistics = take(arena, rooms * stream_k->rows, 2 * sizeof(float));
+    stream_k->sums = take(arena, rooms * stream_k->rows * p->value_size, sizeof(float));
     return variant;
 }

@@ -1,4 +1,4 @@
-// Which sequences of a forward call the decoding kernel takes, and how its blocks share them.
+// Which sequences of a forward call the decoding kernel takes, and how its CTAs share them.
 #ifndef EXA_CUDA_DECODING_H
 #define EXA_CUDA_DECODING_H
 
@@ -9,6 +9,6 @@
 bool exa_reads_cache(const Problem *p);
 
 // Fills work->runs and returns the variant, or NULL if all sequences are left to the forward kernel.
-const Variant *exa_plan_decoding(Work *work, const Gpu *gpu, Arena *arena);
+const Variant *exa_plan_decoding(Params *params, const Gpu *gpu, Arena *arena);
 
 #endif

@@ -7,10 +7,10 @@
 #include "core/error.h"
 
 typedef struct {
-    int32_t ordinal, multiprocessors, l2_bytes;
+    int32_t ordinal, sms, l2_bytes;
     int32_t major, minor; // compute capability
     int handle;           // a CUdevice
-    int32_t shared_bytes; // the most that a block may have
+    int32_t shared_bytes; // the most that a CTA may have
     bool portable;        // it runs the portable kernels alone
 } Gpu;
 

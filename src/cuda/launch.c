@@ -13,13 +13,13 @@ static const struct {
     [CUT_MASK] = {"exa_cut_mask", SUPPORT_THREADS},
     [NUMBER_TILES] = {"exa_number_tiles", SCAN_THREADS},
     [MERGE_ROWS] = {"exa_merge_rows", SUPPORT_THREADS},
-    [SCHEDULE] = {"exa_schedule", SCAN_THREADS},
-    [JOIN_PIECES] = {"exa_join_pieces", JOIN_THREADS},
+    [PREPARE] = {"exa_prepare", SCAN_THREADS},
+    [COMBINE] = {"exa_combine", COMBINE_THREADS},
     [CLEAR_UNUSED] = {"exa_clear_unused", SUPPORT_THREADS},
-    [FILL_SLOTS] = {"exa_fill_slots", SUPPORT_THREADS},
-    [FILL_SLOTS_WITH_REST] = {"exa_fill_slots_with_rest", SUPPORT_THREADS},
-    [FILL_FLOAT32_SLOTS] = {"exa_fill_float32_slots", SUPPORT_THREADS},
-    [JOIN_PARTS] = {"exa_join_parts", SUPPORT_THREADS},
+    [PREPROCESS] = {"exa_preprocess", SUPPORT_THREADS},
+    [PREPROCESS_WITH_REST] = {"exa_preprocess_with_rest", SUPPORT_THREADS},
+    [PREPROCESS_FLOAT32] = {"exa_preprocess_float32", SUPPORT_THREADS},
+    [COMBINE_SPLITS] = {"exa_combine_splits", SUPPORT_THREADS},
     [RESCUE_GRADIENTS] = {"exa_rescue_gradients", SUPPORT_THREADS},
     [SINK_GRADIENT] = {"exa_sink_gradient", SCAN_THREADS},
     [APPEND_ROWS] = {"exa_append_rows", SUPPORT_THREADS},
@@ -39,7 +39,7 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static int shared_bytes(const Variant *variant) {
     if (variant->portable) return variant->shared_bytes;
     if (variant->pass == DECODE_THIN_PASS) return 0; // its loads in flight need L1
-    // Without a pipeline, a kernel takes only its four tiles and a barrier, so that several blocks fit.
+    // Without a pipeline, a kernel takes only its four tiles and a barrier, so that several CTAs fit.
     return variant->pass >= BIAS_GRADIENT_PASS ? 4 * BIAS_TILE * variant->head_size * 2 + 16 : HOPPER_SHARED_BYTES;
 }
 
@@ -71,30 +71,30 @@ exa_status exa_load_variant(const Gpu *gpu, const Variant *variant) {
 
 exa_status exa_load_support(const Gpu *gpu) { return load(&support_modules[gpu->portable], gpu, NULL); }
 
-static exa_status launch(Queue queue, CUkernel kernel, bool portable, int64_t blocks, int threads, int shared,
+static exa_status launch(Stream stream, CUkernel kernel, bool portable, int64_t ctas, int threads, int shared,
                          const void *argument) {
-    if (blocks == 0) return EXA_OK;
+    if (ctas == 0) return EXA_OK;
     // A Hopper kernel may start while its predecessor ends; it waits for that one itself.
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
-    CUlaunchConfig config = {(unsigned)blocks, 1, 1, threads, 1, 1, shared, queue.stream, &overlap, portable ? 0 : 1};
+    CUlaunchConfig config = {(unsigned)ctas, 1, 1, threads, 1, 1, shared, stream.handle, &overlap, portable ? 0 : 1};
     void *arguments[] = {(void *)argument};
     return DRIVER(cuLaunchKernelEx, &config, (CUfunction)kernel, arguments, NULL);
 }
 
-exa_status exa_launch_variant(Queue queue, const Variant *variant, int64_t blocks, const void *argument) {
-    TRY(exa_load_variant(queue.gpu, variant));
+exa_status exa_launch_variant(Stream stream, const Variant *variant, int64_t ctas, const void *argument) {
+    TRY(exa_load_variant(stream.gpu, variant));
     CUkernel kernel = variant_modules[variant - exa_variants].kernels[0];
-    return launch(queue, kernel, variant->portable, blocks, variant->threads, shared_bytes(variant), argument);
+    return launch(stream, kernel, variant->portable, ctas, variant->threads, shared_bytes(variant), argument);
 }
 
-exa_status exa_launch_support(Queue queue, SupportKernel kernel, int64_t blocks, const void *argument) {
-    TRY(exa_load_support(queue.gpu));
-    bool portable = queue.gpu->portable;
-    return launch(queue, support_modules[portable].kernels[kernel], portable, blocks, support[kernel].threads, 0,
+exa_status exa_launch_support(Stream stream, SupportKernel kernel, int64_t ctas, const void *argument) {
+    TRY(exa_load_support(stream.gpu));
+    bool portable = stream.gpu->portable;
+    return launch(stream, support_modules[portable].kernels[kernel], portable, ctas, support[kernel].threads, 0,
                   argument);
 }
 
-int64_t exa_striding_blocks(const Gpu *gpu, int64_t threads) {
-    return min64(ceil_div(threads, SUPPORT_THREADS), (int64_t)64 * gpu->multiprocessors);
+int64_t exa_striding_ctas(const Gpu *gpu, int64_t threads) {
+    return min64(ceil_div(threads, SUPPORT_THREADS), (int64_t)64 * gpu->sms);
 }

@@ -11,13 +11,13 @@ typedef enum {
     CUT_MASK,
     NUMBER_TILES,
     MERGE_ROWS,
-    SCHEDULE,
-    JOIN_PIECES,
+    PREPARE,
+    COMBINE,
     CLEAR_UNUSED,
-    FILL_SLOTS,
-    FILL_SLOTS_WITH_REST,
-    FILL_FLOAT32_SLOTS,
-    JOIN_PARTS,
+    PREPROCESS,
+    PREPROCESS_WITH_REST,
+    PREPROCESS_FLOAT32,
+    COMBINE_SPLITS,
     RESCUE_GRADIENTS,
     SINK_GRADIENT,
     APPEND_ROWS,
@@ -27,19 +27,19 @@ typedef enum {
 
 typedef struct {
     const Gpu *gpu;
-    CUstream stream;
-} Queue;
+    CUstream handle;
+} Stream;
 
 // A launch loads its kernel if need be. A call of several launches loads all first, so that a bad image writes nothing.
 // The driver may still put off moving the code to the device until the first launch.
 exa_status exa_load_variant(const Gpu *gpu, const Variant *variant);
 exa_status exa_load_support(const Gpu *gpu);
 
-// Each kernel takes one argument, by value. No blocks means no launch.
-exa_status exa_launch_variant(Queue queue, const Variant *variant, int64_t blocks, const void *argument);
-exa_status exa_launch_support(Queue queue, SupportKernel kernel, int64_t blocks, const void *argument);
+// Each kernel takes one argument, by value. No CTAs means no launch.
+exa_status exa_launch_variant(Stream stream, const Variant *variant, int64_t ctas, const void *argument);
+exa_status exa_launch_support(Stream stream, SupportKernel kernel, int64_t ctas, const void *argument);
 
-// The blocks for a support kernel that strides over this many threads' worth of work.
-int64_t exa_striding_blocks(const Gpu *gpu, int64_t threads);
+// The CTAs for a support kernel that strides over this many threads' worth of work.
+int64_t exa_striding_ctas(const Gpu *gpu, int64_t threads);
 
 #endif

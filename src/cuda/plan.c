@@ -19,7 +19,7 @@ enum {
     INTERLEAVED_STEPS = 1024,
     // Under a block mask a block of queries meets few key tiles. With as many heads it would leave L2 between them.
     SPARSE_HEADS = 4,
-    RECOUNTING_BLOCKS = 3, // on a multiprocessor
+    RECOUNTING_CTAS = 3, // on an SM
 };
 
 static bool has_pairs(const View *bias, int32_t type) {
@@ -47,45 +47,45 @@ static Scoring scoring_of(const Problem *p) {
     return scoring;
 }
 
-static int32_t count_interleaved_heads(const Work *work, const Variant *variant) {
-    const Problem *p = &work->problem;
+static int32_t count_interleaved_heads(const Params *params, const Variant *variant) {
+    const Problem *p = &params->problem;
     if (has_row_lists(p)) return present(&p->tile_mask.tiles) && !present(&p->mask) ? SPARSE_HEADS : INTERLEAVED_HEADS;
     int64_t rows = min64(p->queries / (p->packed ? p->batch : 1), p->left + p->right + variant->tile_keys);
     if ((p->left == OPEN_WINDOW) != (p->right == OPEN_WINDOW)) rows /= 2;
-    int64_t steps = ceil_div(max64(rows, 1), variant->tile_queries) * work->group;
+    int64_t steps = ceil_div(max64(rows, 1), variant->tile_queries) * params->group;
     return clamp(INTERLEAVED_STEPS / steps, 1, INTERLEAVED_HEADS);
 }
 
-static TileOrder order_of(const Work *work, const Variant *variant, const Gpu *gpu) {
-    const Problem *p = &work->problem;
+static TileOrder order_of(const Params *params, const Variant *variant, const Gpu *gpu) {
+    const Problem *p = &params->problem;
     int32_t rows = gpu->l2_bytes / L2_SHARES / (4 * variant->head_size); // of K and V, or of Q and dO
     TileOrder order = {.tile_rows = variant->tile_queries, .section_unit = 1, .fewest_units = 1};
     if (variant->pass == FORWARD_PASS || variant->pass == BACKWARD_QUERIES_PASS) {
-        order.heads = p->heads, order.section_unit = work->group, order.descending = p->right != OPEN_WINDOW;
+        order.heads = p->heads, order.section_unit = params->group, order.descending = p->right != OPEN_WINDOW;
         // Tiles of equal cost go head by head. Others go longest first, over as many heads as L2 holds.
-        order.fewest_queries = work->runs.order.most_queries + 1;
+        order.fewest_queries = params->stream_k.order.most_queries + 1;
         order.section_rows = is_windowed(p) || has_row_lists(p) ? rows : 0;
     } else {
         order.heads = p->kv_heads, order.tile_rows = variant->tile_keys, order.tiles_keys = true;
-        order.section_rows = rows / 2 / work->group; // the sums of dQ take as much again
-        order.fewest_units = count_interleaved_heads(work, variant);
+        order.section_rows = rows / 2 / params->group; // the sums of dQ take as much again
+        order.fewest_units = count_interleaved_heads(params, variant);
     }
     return order;
 }
 
 static void add_sweep(Plan *plan, const Variant *variant, const Gpu *gpu, Arena *arena) {
-    const Problem *p = &plan->work.problem;
+    const Problem *p = &plan->params.problem;
     Sweep *sweep = &plan->sweeps[plan->sweep_count];
     Schedule *schedule = &sweep->schedule;
     const TileOrder *order = &schedule->order;
     sweep->variant = variant;
-    schedule->order = order_of(&plan->work, variant, gpu);
+    schedule->order = order_of(&plan->params, variant, gpu);
     schedule->tiles = (int32_t)ceil_div(order->tiles_keys ? p->keys : p->queries, order->tile_rows);
-    int64_t items =
+    int64_t work_tiles =
         (p->packed ? (int64_t)schedule->tiles + p->batch : (int64_t)schedule->tiles * p->batch) * order->heads;
-    if (!plan->decoding_variant) exa_plan_parts(&plan->work, variant, items, gpu, arena, schedule);
-    items <<= schedule->part_bits;
-    sweep->blocks = (int32_t)(variant->portable ? items : min64(items, gpu->multiprocessors));
+    if (!plan->decoding_variant) exa_plan_splits(&plan->params, variant, work_tiles, gpu, arena, schedule);
+    work_tiles <<= schedule->split_bits;
+    sweep->ctas = (int32_t)(variant->portable ? work_tiles : min64(work_tiles, gpu->sms));
     if (plan->ragged) {
         schedule->sequences = take(arena, p->batch, sizeof(int32_t));
         schedule->tiles_before = take(arena, p->batch + (int64_t)1, sizeof(int32_t));
@@ -94,37 +94,39 @@ static void add_sweep(Plan *plan, const Variant *variant, const Gpu *gpu, Arena 
         schedule->section = planes_in_section(order, p->batch * order->heads, order->tiles_keys ? p->queries : p->keys);
     }
     if (p->backward) {
-        schedule->counter = plan->work.slots.signals ? plan->work.slots.signals->claims + plan->sweep_count : NULL;
-    } else if (items > sweep->blocks && (plan->ragged || is_windowed(p) || has_row_lists(p))) {
+        schedule->counter =
+            plan->params.row_blocks.signals ? plan->params.row_blocks.signals->claims + plan->sweep_count : NULL;
+    } else if (work_tiles > sweep->ctas && (plan->ragged || is_windowed(p) || has_row_lists(p))) {
         schedule->counter = take(arena, 1, sizeof(uint32_t));
         plan->schedules = true;
     }
     plan->sweep_count++;
 }
 
-static void take_slots(Work *work, const Variant *variant, Arena *arena) {
-    Problem *p = &work->problem;
-    Slots *slots = &work->slots;
-    slots->rows = variant->tile_queries;
-    slots->slots_per_head = (int32_t)slots_per_head(p, slots->rows);
-    int64_t count = (int64_t)slots->slots_per_head * p->heads;
-    slots->signals = take(arena, 1, sizeof(Signals));
-    slots->statistics = take(arena, (count + 1) * 2 * slots->rows, sizeof(float));
+static void take_row_blocks(Params *params, const Variant *variant, Arena *arena) {
+    Problem *p = &params->problem;
+    RowBlocks *row_blocks = &params->row_blocks;
+    row_blocks->rows = variant->tile_queries;
+    row_blocks->row_blocks_per_head = (int32_t)row_blocks_per_head(p, row_blocks->rows);
+    int64_t count = (int64_t)row_blocks->row_blocks_per_head * p->heads;
+    row_blocks->signals = take(arena, 1, sizeof(Signals));
+    row_blocks->statistics = take(arena, (count + 1) * 2 * row_blocks->rows, sizeof(float));
     if (variant->pass == BACKWARD_FUSED_PASS) {
-        slots->turns = take(arena, 2 * count, sizeof(uint32_t));
+        row_blocks->semaphores = take(arena, 2 * count, sizeof(uint32_t));
         // A lone key tile both opens and closes each dQ.
         if (p->max_keys > variant->tile_keys)
-            slots->dq_sums = take(arena, count * slots->rows * columns_of_sums(variant), sizeof(float));
+            row_blocks->dq_sums = take(arena, count * row_blocks->rows * columns_of_sums(variant), sizeof(float));
     }
     // If only the rescue keeps records, it finds room where the sums of dQ were.
-    bool reuses = variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys && !work->scoring.recounts &&
-                  !present(&p->d_sinks);
-    p->record_rows = slots->rows;
-    p->records = reuses ? (RowRecord *)slots->dq_sums : take(arena, (count + 1) * slots->rows, sizeof(RowRecord));
-    if (has_row_lists(p)) slots->reaches = take(arena, count, sizeof(Reach));
+    bool reuses = variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys &&
+                  !params->scoring.recounts && !present(&p->d_sinks);
+    p->record_rows = row_blocks->rows;
+    p->records =
+        reuses ? (RowRecord *)row_blocks->dq_sums : take(arena, (count + 1) * row_blocks->rows, sizeof(RowRecord));
+    if (has_row_lists(p)) row_blocks->reaches = take(arena, count, sizeof(Reach));
     if (present(&p->tile_mask.tiles)) {
-        slots->contributor_words = (int32_t)ceil_div(p->max_keys, (int64_t)32 * EXA_MASK_TILE);
-        slots->contributors = take(arena, count * slots->contributor_words, sizeof(uint32_t));
+        row_blocks->contributor_words = (int32_t)ceil_div(p->max_keys, (int64_t)32 * EXA_MASK_TILE);
+        row_blocks->contributors = take(arena, count * row_blocks->contributor_words, sizeof(uint32_t));
     }
 }
 
@@ -134,20 +136,19 @@ static Shape bias_shape(const Problem *p) {
 }
 
 static void plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
-    Work *work = &plan->work;
-    const Variant *fused = exa_choose_variant(work, BACKWARD_FUSED_PASS, gpu),
-                  *keys = fused ? fused : exa_choose_variant(work, BACKWARD_KEYS_PASS, gpu);
-    take_slots(work, keys, arena);
+    Params *params = &plan->params;
+    const Variant *fused = exa_choose_variant(params, BACKWARD_FUSED_PASS, gpu),
+                  *keys = fused ? fused : exa_choose_variant(params, BACKWARD_KEYS_PASS, gpu);
+    take_row_blocks(params, keys, arena);
     // Scores that large are rare unless something is added to them, and are then left to the rescue.
-    Problem *p = &work->problem;
-    p->coarse_lse = work->scoring.recounts ? COARSE_IN_FLOAT32 : p->type == EXA_FLOAT16 ? 0x1p13F : 0x1p16F;
-    if (work->scoring.recounts) plan->recount_variant = exa_choose_variant(work, RECOUNT_PASS, gpu);
-    plan->recount_blocks =
-        (int32_t)min64(count_records(p) / BIAS_TILE, (int64_t)RECOUNTING_BLOCKS * gpu->multiprocessors);
+    Problem *p = &params->problem;
+    p->coarse_lse = params->scoring.recounts ? COARSE_IN_FLOAT32 : p->type == EXA_FLOAT16 ? 0x1p13F : 0x1p16F;
+    if (params->scoring.recounts) plan->recount_variant = exa_choose_variant(params, RECOUNT_PASS, gpu);
+    plan->recount_ctas = (int32_t)min64(count_records(p) / BIAS_TILE, (int64_t)RECOUNTING_CTAS * gpu->sms);
     add_sweep(plan, keys, gpu, arena);
-    if (!fused) add_sweep(plan, exa_choose_variant(work, BACKWARD_QUERIES_PASS, gpu), gpu, arena);
+    if (!fused) add_sweep(plan, exa_choose_variant(params, BACKWARD_QUERIES_PASS, gpu), gpu, arena);
     if (!present(&p->d_bias) || bias_tiles(p) == 0) return;
-    plan->bias_variant = exa_choose_variant(work, BIAS_GRADIENT_PASS, gpu);
+    plan->bias_variant = exa_choose_variant(params, BIAS_GRADIENT_PASS, gpu);
     // No tile covers the tokens between packed sequences.
     if (p->packed) exa_add_zeroing(&plan->before, &p->d_bias, bias_shape(p));
 }
@@ -160,12 +161,12 @@ static bool prefills_wide_heads(const Problem *p, const Gpu *gpu) {
 
 // `gpu` is `real`, or its portable twin if Hopper's kernels cannot serve the whole problem.
 static exa_status plan_forward(Plan *plan, const Gpu *real, const Gpu *gpu, Arena *arena) {
-    Work *work = &plan->work;
-    if (!prefills_wide_heads(&work->problem, gpu)) plan->decoding_variant = exa_plan_decoding(work, gpu, arena);
-    if (plan->decoding_variant && work->runs.order.most_queries >= work->problem.queries) return EXA_OK;
-    const Variant *tiled = exa_choose_variant(work, FORWARD_PASS, real);
-    if (!tiled) tiled = exa_choose_variant(work, FORWARD_PASS, gpu);
-    if (!tiled && work->problem.batch == 0) return EXA_OK;
+    Params *params = &plan->params;
+    if (!prefills_wide_heads(&params->problem, gpu)) plan->decoding_variant = exa_plan_decoding(params, gpu, arena);
+    if (plan->decoding_variant && params->stream_k.order.most_queries >= params->problem.queries) return EXA_OK;
+    const Variant *tiled = exa_choose_variant(params, FORWARD_PASS, real);
+    if (!tiled) tiled = exa_choose_variant(params, FORWARD_PASS, gpu);
+    if (!tiled && params->problem.batch == 0) return EXA_OK;
     if (!tiled)
         return exa_fail(EXA_UNSUPPORTED,
                         "q and k have too many rows for one call of latent attention; split the batch");
@@ -196,12 +197,12 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
     Gpu target = *gpu;
     target.portable |= !exa_has_hopper_kernels(problem);
     Arena arena = {workspace, 0};
-    Problem *p = &plan->work.problem;
+    Problem *p = &plan->params.problem;
     *p = *problem;
-    plan->work.group = p->heads / p->kv_heads;
-    plan->work.scoring = scoring_of(p);
+    plan->params.group = p->heads / p->kv_heads;
+    plan->params.scoring = scoring_of(p);
     plan->ragged = has_lists(p);
-    exa_stage_tensors(&plan->work, &arena, &plan->before, &plan->after);
+    exa_stage_tensors(&plan->params, &arena, &plan->before, &plan->after);
     if (present(&p->mask)) plan->cut = (MaskCut){take_dense_mask(p, &arena), .writes_tiles = true};
     if (p->backward) plan_backward(plan, &target, &arena);
     else TRY(plan_forward(plan, gpu, &target, &arena));

@@ -6,11 +6,11 @@
 #include "cuda/staging.h"
 #include "kernels/table.h"
 
-// One run of a kernel over all tiles. A portable one has a block for each.
+// One run of a kernel over all tiles. A portable one has a CTA for each.
 typedef struct {
     const Variant *variant;
     Schedule schedule;
-    int32_t blocks;
+    int32_t ctas;
 } Sweep;
 
 // The fields stand in the order in which their kernels run.
@@ -19,9 +19,9 @@ typedef struct {
     MaskCut cut;    // if the caller gave a dense mask
     bool schedules; // a kernel must make the schedules ready
     bool ragged;    // lengths differ, and some rows may be unused
-    Work work;
+    Params params;
     const Variant *recount_variant;
-    int32_t recount_blocks;
+    int32_t recount_ctas;
     const Variant *decoding_variant; // if some sequences may have few queries
     Sweep sweeps[2];
     int32_t sweep_count;

@@ -2,7 +2,7 @@
 
 #include "kernels/params.h"
 
-enum { MOST_ITEMS = INT32_MAX / 2 };
+enum { MOST_WORK_TILES = INT32_MAX / 2 };
 
 static exa_status check_head_sizes(const Problem *p) {
     int32_t size = max32(p->head_size, p->value_size);
@@ -13,11 +13,11 @@ static exa_status check_head_sizes(const Problem *p) {
 
 exa_status exa_check_gpu_limits(const Problem *p) {
     TRY(check_head_sizes(p));
-    // Tiles and slots are counted in 32 bits. Only broadcast tensors that fit a GPU come near this.
+    // Tiles and row blocks are counted in 32 bits. Only broadcast tensors that fit a GPU come near this.
     int64_t blocks = ceil_div(max32(p->queries, p->backward ? p->keys : 0), BIAS_TILE);
-    if ((p->packed ? blocks + p->batch : blocks * p->batch) > MOST_ITEMS / max32(p->heads, 1))
+    if ((p->packed ? blocks + p->batch : blocks * p->batch) > MOST_WORK_TILES / max32(p->heads, 1))
         return exa_fail(EXA_UNSUPPORTED,
                         "q and k have more than %d blocks of %d rows over all heads, the most that a GPU call takes",
-                        MOST_ITEMS, BIAS_TILE);
+                        MOST_WORK_TILES, BIAS_TILE);
     return EXA_OK;
 }

@@ -2,7 +2,7 @@
 
 #include "cuda/decoding.h"
 
-#define LONGEST_STRIDE ((int64_t)1 << 40) // in bytes; the copy engine's limit
+#define LONGEST_STRIDE ((int64_t)1 << 40) // in bytes; TMA's limit
 // A map starts COUNTDOWN rows before its tensor. This keeps that within 4 GB, and device memory lies far higher.
 #define LONGEST_ROW_STRIDE ((int64_t)1 << 24)
 
@@ -62,13 +62,13 @@ static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
     *view = copy;
 }
 
-static void stage_keys_and_values(Work *work, Arena *arena, Copies *before) {
-    Problem *p = &work->problem;
+static void stage_keys_and_values(Params *params, Arena *arena, Copies *before) {
+    Problem *p = &params->problem;
     bool latent = p->head_size > LARGEST_HEAD && values_lie_in_keys(p);
     if (exa_reads_cache(p)) {
         bool whole_keys = is_addressable(&p->k, p->head_size);
-        work->loose_columns[0] = whole_keys ? 0 : p->head_size;
-        work->loose_columns[1] = (latent ? whole_keys : is_addressable(&p->v, p->value_size)) ? 0 : p->value_size;
+        params->unaligned_columns[0] = whole_keys ? 0 : p->head_size;
+        params->unaligned_columns[1] = (latent ? whole_keys : is_addressable(&p->v, p->value_size)) ? 0 : p->value_size;
         return;
     }
     stage_input(&p->k, p->k.type, exa_key_shape(p, p->head_size), arena, before);
@@ -76,12 +76,12 @@ static void stage_keys_and_values(Work *work, Arena *arena, Copies *before) {
     else stage_input(&p->v, p->v.type, exa_key_shape(p, p->value_size), arena, before);
 }
 
-void exa_stage_tensors(Work *work, Arena *arena, Copies *before, Copies *after) {
-    Problem *p = &work->problem;
+void exa_stage_tensors(Params *params, Arena *arena, Copies *before, Copies *after) {
+    Problem *p = &params->problem;
     Shape q = exa_query_shape(p, p->head_size), k = exa_key_shape(p, p->head_size);
     Shape out = exa_query_shape(p, p->value_size), v = exa_key_shape(p, p->value_size);
     stage_input(&p->q, p->q.type, q, arena, before);
-    stage_keys_and_values(work, arena, before);
+    stage_keys_and_values(params, arena, before);
     bool moves_rest = present(&p->out_rest) && !is_aligned(&p->out_rest, out.columns, COLUMN_MULTIPLE);
     if (p->backward) {
         if (moves_rest) stage_input(&p->out_rest, EXA_INT8, out, arena, before);

@@ -23,7 +23,7 @@ View exa_take_view(Arena *arena, int32_t type, Shape shape);
 
 // Points the problem at the stand-ins and rounds up its head sizes. Adds what must be copied before and after.
 // A cache stays where it is.
-void exa_stage_tensors(Work *work, Arena *arena, Copies *before, Copies *after);
+void exa_stage_tensors(Params *params, Arena *arena, Copies *before, Copies *after);
 
 // Adds a copy that fills a tensor with zeros, if it is present.
 void exa_add_zeroing(Copies *copies, const View *view, Shape shape);

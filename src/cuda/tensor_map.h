@@ -1,4 +1,4 @@
-// Describing tensors to the copy engine. arguments.h explains the five axes.
+// Describing tensors to TMA. arguments.h explains the five axes.
 #ifndef EXA_CUDA_TENSOR_MAP_H
 #define EXA_CUDA_TENSOR_MAP_H
 

@@ -18,19 +18,19 @@ static void count_tasks_traffic(const Job *job, const Cut *cut, Account *account
     // A task's panels count through the heads of the group first.
     double task_panels = (double)cut->panels / (double)cut->chain;
     double across = (double)ceil_div(group_size(p), cut->panel_heads), readers = fmax(across / task_panels, 1);
-    Stream stream = {.tile_tokens = (int32_t)fmin(panel_rows * task_panels * readers / across, queries),
-                     .step_tokens = job->kernels->block_keys,
-                     .readers = readers,
-                     .load_bytes = account->key_bytes,
-                     .workers = job->workers,
-                     .units = fmin(p->kv_heads, job->workers),
-                     .cache_bytes = CACHE_BYTES * job->workers};
+    Traversal traversal = {.tile_tokens = (int32_t)fmin(panel_rows * task_panels * readers / across, queries),
+                           .step_tokens = job->kernels->block_keys,
+                           .readers = readers,
+                           .load_bytes = account->key_bytes,
+                           .workers = job->workers,
+                           .units = fmin(p->kv_heads, job->workers),
+                           .cache_bytes = CACHE_BYTES * job->workers};
     double sums = sizeof(float) * ((double)p->head_size + p->value_size);
     if (p->backward && cut->chain > 1) {
-        stream.sum_bytes = sums, stream.sums_in_place = p->dk.type == EXA_FLOAT32;
-        if (!stream.sums_in_place) exa_count_bytes(account, sums * p->batch * p->kv_heads * account->sequence.keys);
+        traversal.sum_bytes = sums, traversal.sums_in_place = p->dk.type == EXA_FLOAT32;
+        if (!traversal.sums_in_place) exa_count_bytes(account, sums * p->batch * p->kv_heads * account->sequence.keys);
     }
-    exa_count_stream(account, &stream);
+    exa_count_traversal(account, &traversal);
 }
 
 exa_status exa_explain_on_cpu(const Problem *p, const exa_context *context, exa_explanation *explanation) {

@@ -10,9 +10,9 @@
 
 #define CYCLES 1.83e9 // in a second: the clock at which NVIDIA rates the tensor cores
 enum {
-    OPERATIONS_PER_CYCLE = 4096, // of a multiprocessor, in 16 bits
+    OPERATIONS_PER_CYCLE = 4096, // of an SM, in 16 bits
     L2_BYTES_PER_CYCLE = 5120,
-    L2_COPIES = 2, // each half of L2 keeps what its own multiprocessors read
+    L2_COPIES = 2, // each half of L2 keeps what its own SMs read
 };
 
 typedef struct {
@@ -23,8 +23,8 @@ typedef struct {
 
 // The SXM cards.
 static const NamedGpu named_gpus[] = {
-    {"h100", {.multiprocessors = 132, .l2_bytes = 50 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 3.35e12},
-    {"h200", {.multiprocessors = 132, .l2_bytes = 60 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 4.8e12},
+    {"h100", {.sms = 132, .l2_bytes = 50 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 3.35e12},
+    {"h200", {.sms = 132, .l2_bytes = 60 << 20, .shared_bytes = HOPPER_SHARED_BYTES}, 4.8e12},
 };
 
 // Leaves the bandwidth alone unless the GPU is named.
@@ -78,50 +78,52 @@ static double count_operations(const Problem *p, const Variant *variant, int32_t
 }
 
 static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, const Gpu *gpu) {
-    const Problem *p = &plan->work.problem;
+    const Problem *p = &plan->params.problem;
     const Variant *variant = sweep->variant;
     const TileOrder *order = &sweep->schedule.order;
-    double group = plan->work.group;
+    double group = plan->params.group;
     int32_t section = planes_in_section(order, p->batch * order->heads, streamed_rows(order, &account->sequence));
-    int32_t workers = min32(sweep->blocks, gpu->multiprocessors * variant->residents);
-    Stream stream = {.tiles_keys = order->tiles_keys,
-                     .tile_tokens = order->tile_rows,
-                     .step_tokens = order->tiles_keys ? variant->tile_queries : variant->tile_keys,
-                     .readers = order->tiles_keys ? 1 : group,
-                     .operations = (order->tiles_keys ? group : 1) * count_operations(p, variant, order->tile_rows),
-                     .load_bytes = order->tiles_keys ? group * account->query_bytes : account->key_bytes,
-                     .sums_in_l2 = true,
-                     .workers = workers,
-                     .units = fmin((double)section / order->section_unit, workers),
-                     .cache_bytes = (double)gpu->l2_bytes / L2_COPIES};
+    int32_t workers = min32(sweep->ctas, gpu->sms * variant->residents);
+    Traversal traversal = {.tiles_keys = order->tiles_keys,
+                           .tile_tokens = order->tile_rows,
+                           .step_tokens = order->tiles_keys ? variant->tile_queries : variant->tile_keys,
+                           .readers = order->tiles_keys ? 1 : group,
+                           .operations =
+                               (order->tiles_keys ? group : 1) * count_operations(p, variant, order->tile_rows),
+                           .load_bytes = order->tiles_keys ? group * account->query_bytes : account->key_bytes,
+                           .sums_in_l2 = true,
+                           .workers = workers,
+                           .units = fmin((double)section / order->section_unit, workers),
+                           .cache_bytes = (double)gpu->l2_bytes / L2_COPIES};
     if (variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys)
-        stream.sum_bytes = group * columns_of_sums(variant) * sizeof(float);
+        traversal.sum_bytes = group * columns_of_sums(variant) * sizeof(float);
     if (variant->pass == BACKWARD_QUERIES_PASS)
-        stream.loads_again = true, stream.tile_bytes = group * account->query_bytes;
-    exa_count_stream(account, &stream);
-    if (!sweep->schedule.part_bits) return;
-    int64_t parts = (int64_t)1 << sweep->schedule.part_bits;
-    account->explanation->splits = max64(account->explanation->splits, parts);
-    exa_count_bytes(account, 2.0 * (double)(parts * exa_count_results(p, order)) * sizeof(float)); // both ways
+        traversal.loads_again = true, traversal.tile_bytes = group * account->query_bytes;
+    exa_count_traversal(account, &traversal);
+    if (!sweep->schedule.split_bits) return;
+    int64_t partials = (int64_t)1 << sweep->schedule.split_bits;
+    account->explanation->splits = max64(account->explanation->splits, partials);
+    exa_count_bytes(account, 2.0 * (double)(partials * exa_count_results(p, order)) * sizeof(float)); // both ways
 }
 
 static void count_decoding(Account *account, const Plan *plan, const Gpu *gpu) {
-    const Problem *p = &plan->work.problem;
-    const RunOrder *order = &plan->work.runs.order;
-    double blocks = (double)order->teams * order->members, readers = (double)ceil_div(order->group, order->tile_rows);
-    exa_count_stream(account, &(Stream){.tile_tokens = max32(order->tile_rows / order->group, 1),
-                                        .step_tokens = order->tile_keys,
-                                        .readers = readers,
-                                        .operations = count_operations(p, plan->decoding_variant, order->tile_rows),
-                                        .load_bytes = account->key_bytes,
-                                        .workers = blocks,
-                                        .units = fmin((double)p->batch * p->kv_heads, fmax(blocks / readers, 1)),
-                                        .cache_bytes = (double)gpu->l2_bytes / L2_COPIES});
+    const Problem *p = &plan->params.problem;
+    const StreamKOrder *order = &plan->params.stream_k.order;
+    double ctas = (double)order->teams * order->members, readers = (double)ceil_div(order->group, order->tile_rows);
+    exa_count_traversal(account,
+                        &(Traversal){.tile_tokens = max32(order->tile_rows / order->group, 1),
+                                     .step_tokens = order->tile_keys,
+                                     .readers = readers,
+                                     .operations = count_operations(p, plan->decoding_variant, order->tile_rows),
+                                     .load_bytes = account->key_bytes,
+                                     .workers = ctas,
+                                     .units = fmin((double)p->batch * p->kv_heads, fmax(ctas / readers, 1)),
+                                     .cache_bytes = (double)gpu->l2_bytes / L2_COPIES});
     if (!order->splits) return;
     Bundles each = bundles_of(order, p->kv_heads, &account->sequence);
     account->explanation->splits = min64(ceil_div(order->teams, max64((int64_t)p->batch * each.bundles, 1)), each.cost);
-    // About one piece for each block is written, and read back before it leaves L2.
-    account->explanation->l2_bytes += 2 * blocks * plan->work.runs.rows * p->value_size * sizeof(float);
+    // About one piece for each CTA is written, and read back before it leaves L2.
+    account->explanation->l2_bytes += 2 * ctas * plan->params.stream_k.rows * p->value_size * sizeof(float);
 }
 
 static void count_plan(Account *account, const Plan *plan, bool decodes, const Gpu *gpu) {
@@ -129,7 +131,7 @@ static void count_plan(Account *account, const Plan *plan, bool decodes, const G
     count_copies(account, &plan->before), count_copies(account, &plan->after);
     if (decodes) count_decoding(account, plan, gpu);
     for (int32_t i = 0; i < plan->sweep_count && !decodes; i++) count_sweep(account, plan, &plan->sweeps[i], gpu);
-    // The kernel that fills the slots reads d_out before the sweep does.
+    // The kernel that fills the row blocks reads d_out before the sweep does.
     double rows = (double)p->batch * p->heads * account->sequence.queries;
     if (p->backward) exa_count_bytes(account, rows * p->value_size * type_bytes(p->type));
 }
@@ -141,10 +143,10 @@ exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context
     TRY(find_gpu(problem, context->device_name, &gpu, &rates.memory_bytes));
     if (!context->device_name) TRY(exa_read_bandwidth(gpu, &rates.memory_bytes));
     TRY(exa_plan_on_gpu(problem, gpu, NULL, &plan));
-    rates.operations = CYCLES * OPERATIONS_PER_CYCLE * gpu->multiprocessors;
+    rates.operations = CYCLES * OPERATIONS_PER_CYCLE * gpu->sms;
 
     Account account = exa_open_account(problem, explanation);
-    bool decodes = plan.decoding_variant && account.sequence.queries <= plan.work.runs.order.most_queries;
+    bool decodes = plan.decoding_variant && account.sequence.queries <= plan.params.stream_k.order.most_queries;
     const Variant *variant = decodes ? plan.decoding_variant : plan.sweeps[0].variant;
     if (variant) {
         (void)snprintf(explanation->kernel, sizeof explanation->kernel, "%s", variant->name);

@@ -41,32 +41,33 @@ static double count_pairs(const Sequence *s) {
     return below_high - below_low;
 }
 
-static int32_t held_tokens(const Sequence *s, const Stream *stream) {
-    return stream->tiles_keys ? s->keys : s->queries;
+static int32_t held_tokens(const Sequence *s, const Traversal *traversal) {
+    return traversal->tiles_keys ? s->keys : s->queries;
 }
 
 // The streamed tokens that some held ones meet, in whole steps.
-static double tokens_met(const Sequence *s, const Stream *stream, int64_t first, int64_t count) {
-    Range held = {(int32_t)max64(first, 0), (int32_t)min64(first + count, held_tokens(s, stream))};
+static double tokens_met(const Sequence *s, const Traversal *traversal, int64_t first, int64_t count) {
+    Range held = {(int32_t)max64(first, 0), (int32_t)min64(first + count, held_tokens(s, traversal))};
     if (held.end <= held.begin) return 0;
-    Range steps = blocks_of(stream->tiles_keys ? rows_of_any(s, held) : keys_of_any(s, held), stream->step_tokens);
-    double step = stream->step_tokens;
-    return fmin(steps.end * step, stream->tiles_keys ? s->queries : s->keys) - steps.begin * step;
+    Range steps =
+        blocks_of(traversal->tiles_keys ? rows_of_any(s, held) : keys_of_any(s, held), traversal->step_tokens);
+    double step = traversal->step_tokens;
+    return fmin(steps.end * step, traversal->tiles_keys ? s->queries : s->keys) - steps.begin * step;
 }
 
 static double tokens_in_use(const Sequence *s, bool tiles_keys) {
-    return tokens_met(s, &(Stream){.tiles_keys = tiles_keys, .step_tokens = 1}, 0, EXA_MAX_LENGTH);
+    return tokens_met(s, &(Traversal){.tiles_keys = tiles_keys, .step_tokens = 1}, 0, EXA_MAX_LENGTH);
 }
 
 // Sums that over the tiles of a sequence, but for those that meet at most `kept` tokens together with the tile before.
-static double count_visits(const Sequence *s, const Stream *stream, double tile_tokens, double kept) {
-    int64_t tile = (int64_t)fmax(fmin(tile_tokens, held_tokens(s, stream)), 1);
-    int64_t tiles = ceil_div(held_tokens(s, stream), tile), samples = min64(tiles, MOST_SAMPLES);
+static double count_visits(const Sequence *s, const Traversal *traversal, double tile_tokens, double kept) {
+    int64_t tile = (int64_t)fmax(fmin(tile_tokens, held_tokens(s, traversal)), 1);
+    int64_t tiles = ceil_div(held_tokens(s, traversal), tile), samples = min64(tiles, MOST_SAMPLES);
     double visits = 0;
     for (int64_t sample = 0; sample < samples; sample++) {
         int64_t first = (2 * sample + 1) * tiles / (2 * samples) * tile;
-        if (tokens_met(s, stream, first - tile, 2 * tile) > kept)
-            visits += tokens_met(s, stream, first, tile) * (double)tiles / (double)samples;
+        if (tokens_met(s, traversal, first - tile, 2 * tile) > kept)
+            visits += tokens_met(s, traversal, first, tile) * (double)tiles / (double)samples;
     }
     return visits;
 }
@@ -122,45 +123,47 @@ static double convoy_size(double sharers, bool slants, double group) {
 
 // Tiles that start together walk in step, so such a wave fetches each token from memory once for all of them. The next
 // wave finds the token again only if all that the two waves meet fits the cache.
-static double fetched_tokens(const Sequence *s, const Stream *stream, double group) {
-    double room = stream->cache_bytes / (stream->load_bytes + stream->sum_bytes), kept = room / stream->units;
-    double sharers = fmax(stream->workers / stream->units, 1) / stream->readers, tile = stream->tile_tokens;
+static double fetched_tokens(const Sequence *s, const Traversal *traversal, double group) {
+    double room = traversal->cache_bytes / (traversal->load_bytes + traversal->sum_bytes),
+           kept = room / traversal->units;
+    double sharers = fmax(traversal->workers / traversal->units, 1) / traversal->readers, tile = traversal->tile_tokens;
     // Under a mask that slants, every other wave starts staggered, each tile a tile's length behind the one before.
     bool slants = s->high < s->keys || s->low > 1 - s->queries;
-    bool drifts = slants && sharers > 1 && stream->workers * tile / stream->readers > room;
-    bool in_turn = stream->sums_in_l2 && stream->sum_bytes > 0;
-    if (in_turn) sharers = fmax(convoy_size(fmin(sharers, held_tokens(s, stream) / tile), slants, group), 1);
-    double fetched = count_visits(s, stream, tile * fmax(sharers, 1), kept) / fmin(sharers, 1);
-    if (drifts && !in_turn) fetched = (fetched + count_visits(s, stream, tile, kept)) / 2;
-    return fmax(fetched, tokens_in_use(s, stream->tiles_keys));
+    bool drifts = slants && sharers > 1 && traversal->workers * tile / traversal->readers > room;
+    bool in_turn = traversal->sums_in_l2 && traversal->sum_bytes > 0;
+    if (in_turn) sharers = fmax(convoy_size(fmin(sharers, held_tokens(s, traversal) / tile), slants, group), 1);
+    double fetched = count_visits(s, traversal, tile * fmax(sharers, 1), kept) / fmin(sharers, 1);
+    if (drifts && !in_turn) fetched = (fetched + count_visits(s, traversal, tile, kept)) / 2;
+    return fmax(fetched, tokens_in_use(s, traversal->tiles_keys));
 }
 
-static void count_bias(const Account *account, const Stream *stream, double visits) {
+static void count_bias(const Account *account, const Traversal *traversal, double visits) {
     const Problem *p = account->problem;
     if (account->bias_bytes == 0) return;
-    double held = fmin(stream->tile_tokens, held_tokens(&account->sequence, stream));
+    double held = fmin(traversal->tile_tokens, held_tokens(&account->sequence, traversal));
     double read = (double)p->batch * p->heads * visits * held * type_bytes(p->bias.type);
-    double more = fmax(read - (stream->loads_again ? 0 : account->bias_bytes), 0);
+    double more = fmax(read - (traversal->loads_again ? 0 : account->bias_bytes), 0);
     account->explanation->l2_bytes += more;
-    if (account->bias_bytes > stream->cache_bytes) account->explanation->memory_bytes += more;
+    if (account->bias_bytes > traversal->cache_bytes) account->explanation->memory_bytes += more;
 }
 
-void exa_count_stream(Account *account, const Stream *stream) {
+void exa_count_traversal(Account *account, const Traversal *traversal) {
     const Sequence *s = &account->sequence;
     double units = (double)account->problem->batch * account->problem->kv_heads;
-    double visits = count_visits(s, stream, stream->tile_tokens, 0);
+    double visits = count_visits(s, traversal, traversal->tile_tokens, 0);
     double group = (double)account->problem->heads / account->problem->kv_heads;
-    double once = tokens_in_use(s, stream->tiles_keys), fetched = fetched_tokens(s, stream, group);
+    double once = tokens_in_use(s, traversal->tiles_keys), fetched = fetched_tokens(s, traversal, group);
     double counted =
-        once * ((stream->loads_again ? 0 : stream->load_bytes) + stream->sums_in_place * stream->sum_bytes);
-    double l2 = visits * stream->readers * (stream->load_bytes + (stream->sums_in_l2 ? 1 : 2) * stream->sum_bytes);
+        once * ((traversal->loads_again ? 0 : traversal->load_bytes) + traversal->sums_in_place * traversal->sum_bytes);
+    double l2 =
+        visits * traversal->readers * (traversal->load_bytes + (traversal->sums_in_l2 ? 1 : 2) * traversal->sum_bytes);
     // A sum is written at every fetch, and read at all but the first.
-    double memory = fetched * stream->load_bytes + (2 * fetched - once) * stream->sum_bytes;
+    double memory = fetched * traversal->load_bytes + (2 * fetched - once) * traversal->sum_bytes;
     account->explanation->l2_bytes += units * (l2 - counted);
     account->explanation->memory_bytes += units * (memory - counted);
-    exa_count_bytes(account, units * stream->tile_bytes * held_tokens(s, stream));
-    count_bias(account, stream, visits);
-    account->tile_operations += units * visits * stream->readers * stream->operations;
+    exa_count_bytes(account, units * traversal->tile_bytes * held_tokens(s, traversal));
+    count_bias(account, traversal, visits);
+    account->tile_operations += units * visits * traversal->readers * traversal->operations;
 }
 
 void exa_count_bytes(const Account *account, double bytes) {

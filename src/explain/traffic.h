@@ -30,7 +30,7 @@ typedef struct {
     double workers;     // tiles at work at once
     double units;       // among which those are spread
     double cache_bytes; // that the workers share
-} Stream;
+} Traversal;
 
 // In a second.
 typedef struct {
@@ -38,7 +38,7 @@ typedef struct {
 } Rates;
 
 Account exa_open_account(const Problem *problem, exa_explanation *explanation);
-void exa_count_stream(Account *account, const Stream *stream);
+void exa_count_traversal(Account *account, const Traversal *traversal);
 // What passes both levels once.
 void exa_count_bytes(const Account *account, double bytes);
 void exa_close_account(const Account *account, Rates rates);

@@ -1,4 +1,4 @@
-// What the host hands to an attention kernel: the work, and its tensors as the copy engine knows them.
+// What the host hands to an attention kernel: the work, and its tensors as TMA knows them.
 #ifndef EXA_KERNELS_ARGUMENTS_H
 #define EXA_KERNELS_ARGUMENTS_H
 
@@ -15,7 +15,7 @@ enum {
     STORE_ROWS = 16,  // each warp stores its own rows
 };
 
-// For a box that lies wholly outside its map, the copy engine touches the map's start, which need not be memory. So
+// For a box that lies wholly outside its map, TMA touches the map's start, which need not be memory. So
 // kernels never ask for such a box.
 typedef struct {
     CUtensorMap encoded;
@@ -34,7 +34,7 @@ SHARED int32_t narrow_columns(int32_t size) { return size > BOX_COLUMNS ? size %
 typedef struct {
     InputMap q, k, v, d_out;
     TensorMap out, dq, dk, dv; // unless float32
-    Work work;
+    Params params;
 } Arguments;
 
 #endif

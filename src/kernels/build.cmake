@@ -83,7 +83,7 @@ macro(variant source head_size kind queries keys)
 
     string(REGEX REPLACE "TMA_LOADER|LOADER" "" prefix ${LOADER})
     string(TOLOWER "${prefix}" prefix)
-    set(threads "128 * (${GROUPS} + 1)")
+    set(threads "128 * (${WARPGROUPS} + 1)")
     if(LOADER MATCHES "GATHER_LOADER|FP8_LOADER")
         set(threads 512) # loading warps fill the block
     elseif(pass STREQUAL "DECODE_THIN")

@@ -9,7 +9,7 @@ enum {
     HOPPER_SHARED_BYTES = 227 * 1024,
     BIAS_TILE = 64,
     LARGEST_HEAD = 256, // of the Hopper kernels, but for a few forward ones
-    LATENT_KEYS = 576,
+    MLA_KEYS = 576,
     WIDEST_VALUES = 512, // of those
     LARGEST_PORTABLE_HEAD = 576,
     SLICE_BYTES = 512, // of a row of results: what a portable variant above LARGEST_HEAD sums at a time
@@ -31,14 +31,14 @@ typedef enum { TMA_LOADER, GATHER_LOADER, FP8_LOADER, DIRECT_LOADER, BYTE_LOADER
 
 typedef struct {
     TileOrder order;
-    uint32_t *counter; // of claims; NULL where blocks just stride over tiles of equal cost
+    uint32_t *counter; // of claims; NULL where CTAs just stride over tiles of equal cost
     // Where lengths differ: the sequences, longest first, and for each the number of tiles per head before it.
     int32_t *sequences, *tiles_before;
     int32_t tiles, section; // where they do not: tiles per plane, and planes per section
-    int32_t part_bits;      // a claim's lowest bits name the part
+    int32_t split_bits;     // a claim's lowest bits name the part
     // If there are parts, their results in float32, with a head for each part of a head. These are dK and dV; or dQ; or
     // the weighted values and each row's reference and sum.
-    View parts[2];
+    View partials[2];
 } Schedule;
 
 // What a backward call's kernels tell one another. The first clears it.
@@ -49,35 +49,36 @@ typedef struct {
     unsigned long long rescues_claimed, rescues_done;
 } Signals;
 
-// The backward pass's scratch, by slot: a block of `rows` queries of one head. One more slot, the last, holds no rows.
+// The backward pass's scratch, by row block: a block of `rows` queries of one head. One more row block, the last, holds
+// no rows.
 typedef struct {
-    int32_t rows, slots_per_head;
+    int32_t rows, row_blocks_per_head;
     Signals *signals;
     // `rows` LSEs, in base 2 unless the call is float32; then `rows` deltas, times the gain. A coarse LSE is NaN here
     // until its row is counted again. If no kernel does that, the NaN makes sure that the row is rescued.
     float *statistics;
     float *dq_sums;         // fused schedule only
-    uint32_t *turns;        // likewise; for each half of a slot's sums, 1 + the key tile that added last
+    uint32_t *semaphores;   // likewise; for each half of a row block's sums, 1 + the key tile that added last
     Reach *reaches;         // under key ranges or a mask
     uint32_t *contributors; // under a mask: a bit for each tile of EXA_MASK_TILE keys
     int32_t contributor_words;
-} Slots;
+} RowBlocks;
 
 // A piece of a tile whose keys were split.
 typedef struct {
     int32_t batch, kv_head, q_start;
-    int32_t first, lines; // of the tile, counted through the group's heads and then the tokens
-    int32_t first_room;   // that of the tile's first piece
-    int32_t rank, count;  // among the tile's pieces; the count is 0 in a room that is unused
-} Piece;
+    int32_t first, lines;  // of the tile, counted through the group's heads and then the tokens
+    int32_t first_partial; // that of the tile's first piece
+    int32_t rank, count;   // among the tile's pieces; the count is 0 in a room that is unused
+} Partial;
 
 typedef struct {
-    RunOrder order;
+    StreamKOrder order;
     int32_t rows; // that a room holds
-    Piece *pieces;
+    Partial *partials;
     float *statistics; // for each row of each room, its softmax's reference and sum
     float *sums;       // and its weighted values
-} Runs;
+} StreamK;
 
 // Softmax reads scores in some unit, which saves a multiplication where nothing is added to them.
 typedef struct {
@@ -91,29 +92,31 @@ typedef struct {
 } Scoring;
 
 // The problem's head sizes are rounded up to COLUMN_MULTIPLE, and its tensors are aligned to match. A cache is never
-// moved, so its rows may be loose: at any address, with any stride and of any size.
+// moved, so its rows may be unaligned: at any address, with any stride and of any size.
 typedef struct {
     Problem problem;
     int32_t group; // query heads for each key head
     Scoring scoring;
     Schedule schedule;
-    Slots slots;
-    Runs runs;
-    int32_t loose_columns[2]; // of K and of V: the head size as given, or 0 if the rows are not loose
-} Work;
+    RowBlocks row_blocks;
+    StreamK stream_k;
+    int32_t unaligned_columns[2]; // of K and of V: the head size as given, or 0 if the rows are not unaligned
+} Params;
 
 SHARED bool is_windowed(const Problem *p) { return p->left != OPEN_WINDOW || p->right != OPEN_WINDOW; }
 
-SHARED bool has_loose_rows(const Work *work) { return work->loose_columns[0] || work->loose_columns[1]; }
+SHARED bool has_unaligned_rows(const Params *params) {
+    return params->unaligned_columns[0] || params->unaligned_columns[1];
+}
 
 SHARED bool has_row_lists(const Problem *p) {
     return present(&p->key_start) || present(&p->key_end) || present(&p->tile_mask.tiles);
 }
 
-// The tiles of the bias's gradient. Packed sequences start their tiles afresh, as they do their slots.
+// The tiles of the bias's gradient. Packed sequences start their tiles afresh, as they do their row blocks.
 SHARED int64_t bias_row_tiles(const Problem *p) {
     int32_t rows = p->d_bias_shape[ROW];
-    return p->packed && rows > 1 ? slots_per_head(p, BIAS_TILE) : ceil_div(rows, BIAS_TILE);
+    return p->packed && rows > 1 ? row_blocks_per_head(p, BIAS_TILE) : ceil_div(rows, BIAS_TILE);
 }
 
 SHARED int64_t bias_tiles(const Problem *p) {

@@ -9,7 +9,7 @@ typedef struct {
     const unsigned char *image; // a fatbin, or NULL in a build without nvcc
     Pass pass;
     int32_t type, head_size, tile_queries, tile_keys, threads;
-    int32_t residents; // blocks on a multiprocessor
+    int32_t residents; // CTAs on an SM
     Kind kind;
     Loader loader;
     int32_t narrower_values; // their size, or 0 if that is the head size

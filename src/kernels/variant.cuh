@@ -8,15 +8,15 @@ enum { GENERAL = (int)KIND == GENERAL_KIND, ROW_LISTS = (int)KIND != PLAIN_KIND 
 enum { MAY_CAP = GENERAL || (int)KIND == CAPPED_KIND, MAY_DROP = GENERAL || (int)KIND == DROPPED_KIND };
 enum {
     THIN = (int)PASS == DECODE_THIN_PASS,
-    PACKS_HEADS =
+    PACKED_GQA =
         (int)PASS == DECODE_PASS || THIN, // a tile's lines run through a group's heads, then through the tokens
-    BACKWARD = (int)PASS != FORWARD_PASS && !PACKS_HEADS,
+    BACKWARD = (int)PASS != FORWARD_PASS && !PACKED_GQA,
     TILES_KEYS = (int)PASS == BACKWARD_FUSED_PASS || (int)PASS == BACKWARD_KEYS_PASS,
     KEYS_DOWN = PORTABLE ? (int)PASS == BACKWARD_KEYS_PASS : TILES_KEYS,
     GATHERS = (int)LOADER == GATHER_LOADER,
     FP8 = (int)LOADER == FP8_LOADER,
-    HALVES = D > LARGEST_HEAD,      // two warpgroups have the same lines, and each sums half of the values' columns
-    LATENT = (int)D == LATENT_KEYS, // the values are the keys' first columns
+    HALVES = D > LARGEST_HEAD, // two warpgroups have the same lines, and each sums half of the values' columns
+    MLA = (int)D == MLA_KEYS,  // the values are the keys' first columns
 };
 
 // See WEAVE. Dropout has better work for the pauses, and the backward pass gains nothing.
@@ -24,12 +24,14 @@ enum { WOVEN = !PORTABLE && (int)PASS == FORWARD_PASS && !MAY_DROP };
 
 enum { ROW_BYTES = 2 * BOX_COLUMNS, WARP_BOX_BYTES = 16 * ROW_BYTES };
 // Of Q and K. Two 8-bit columns lie where one of 16 bits would.
-enum { PIECES = FP8 ? D / 32 : D / 16, BOXES = (PIECES + 3) / 4 };
+enum { K_STEPS = FP8 ? D / 32 : D / 16, BOXES = (K_STEPS + 3) / 4 };
 // Of one warpgroup's output.
 enum { VALUES = HALVES ? WIDEST_VALUES / 2 : VALUE_SIZE ? (int)VALUE_SIZE : (int)D };
-enum { VALUE_PIECES = VALUES / 16, VALUE_BOXES = (VALUE_PIECES + 3) / 4 };
-// FP8 values are widened to float16, which is quickest and exact.
+enum { VALUE_K_STEPS = VALUES / 16, VALUE_BOXES = (VALUE_K_STEPS + 3) / 4 };
+// FP8 values are dequantized to float16, which is quickest and exact.
 enum { OUT_TYPE = FP8 ? EXA_BFLOAT16 : (int)TYPE };
 
-// The head size of the keys or the values as they were given, or 0 if their rows are not loose.
-SHARED int loose_columns(const Work *work, bool of_values) { return GENERAL ? work->loose_columns[of_values] : 0; }
+// The head size of the keys or the values as they were given, or 0 if their rows are not unaligned.
+SHARED int unaligned_columns(const Params *params, bool of_values) {
+    return GENERAL ? params->unaligned_columns[of_values] : 0;
+}

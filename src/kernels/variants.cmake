@@ -7,26 +7,26 @@
 # option at run time, and serves wherever another kind has no row. The switches, with their defaults:
 set(default_switches
     VALUE_SIZE=0   # if it is less than the head size
-    GROUPS=2       # consumer warpgroups
-    RESIDENTS=1    # blocks on a multiprocessor
+    WARPGROUPS=2       # consumer warpgroups
+    RESIDENTS=1    # CTAs on an SM
     Q_STAGES=1     # buffers for Q, and in the backward pass for dO
     K_STAGES=2
     V_STAGES=2
-    HELD_PIECES=0  # 16-column pieces of the tile that stays (Q, or K and V) that are kept in registers
-    TURNS=1        # warpgroups take turns at the tensor cores
+    HELD_K_STEPS=0  # 16-column pieces of the tile that stays (Q, or K and V) that are kept in registers
+    PING_PONG=1        # warpgroups take turns at the tensor cores
     LATE_GUARD=0   # skip the row maximum, and mend the rare block whose weights came out too large
     WRITERS=2      # warps that add dQ to its sums
     READS_EARLY=0  # a fused backward step reads statistics and awaits dS before their use, as products slow shared memory
-    # TMA_LOADER: the copy engine. GATHER_LOADER: warps that follow pages and widen 8 bits. FP8_LOADER: e4m3 Q and K go
-    # to the tensor cores as they are and warps widen V; such a row is built once. DIRECT_LOADER and BYTE_LOADER:
+    # TMA_LOADER: TMA. GATHER_LOADER: warps that follow pages and dequantize 8 bits. FP8_LOADER: e4m3 Q and K go
+    # to the tensor cores as they are and warps dequantize V; such a row is built once. DIRECT_LOADER and BYTE_LOADER:
     # each warp loads 16-bit or 8-bit rows straight into its registers.
     LOADER=TMA_LOADER
 )
 
 # Some kinds of the next rows have switches of their own. A soft cap needs turns: see CAPS_IN_TURN.
-set(forward_64_capped TURNS=1)
+set(forward_64_capped PING_PONG=1)
 # Dropout gains a tenth from the registers that Q would take.
-set(forward_128_dropped HELD_PIECES=0 Q_STAGES=2 K_STAGES=2)
+set(forward_128_dropped HELD_K_STEPS=0 Q_STAGES=2 K_STAGES=2)
 # Adding to dQ and releasing it takes a writer nearly a whole step. A third gains 3 to 12% in long walks, but loses at
 # head size 64.
 set(third_writer WRITERS=3 READS_EARLY=1)
@@ -34,31 +34,31 @@ set(backward_128_plain ${third_writer})
 set(backward_128_masked ${third_writer})
 foreach(kind plain masked capped dropped)
     # 128 keys are the most whose scores fit the registers beside Q and the output.
-    variant(forward 64 ${kind} 128 128 LATE_GUARD=1 HELD_PIECES=4 K_STAGES=4 V_STAGES=4 TURNS=0 ${forward_64_${kind}})
-    variant(forward 128 ${kind} 128 128 LATE_GUARD=1 HELD_PIECES=8 K_STAGES=3 ${forward_128_${kind}})
+    variant(forward 64 ${kind} 128 128 LATE_GUARD=1 HELD_K_STEPS=4 K_STAGES=4 V_STAGES=4 PING_PONG=0 ${forward_64_${kind}})
+    variant(forward 128 ${kind} 128 128 LATE_GUARD=1 HELD_K_STEPS=8 K_STAGES=3 ${forward_128_${kind}})
     # As many rows as make a warpgroup's dQ 64 x 64. Shared memory is then full.
-    variant(backward_fused 64 ${kind} 128 128 Q_STAGES=2 TURNS=0)
-    variant(backward_fused 128 ${kind} 64 128 Q_STAGES=2 TURNS=0 ${backward_128_${kind}})
+    variant(backward_fused 64 ${kind} 128 128 Q_STAGES=2 PING_PONG=0)
+    variant(backward_fused 128 ${kind} 64 128 Q_STAGES=2 PING_PONG=0 ${backward_128_${kind}})
 endforeach()
 # At this head size the exponentials take as long as the products, and a third warpgroup hides them better.
-variant(forward 64 plain 192 128 LATE_GUARD=1 GROUPS=3 Q_STAGES=2 K_STAGES=4 V_STAGES=3)
+variant(forward 64 plain 192 128 LATE_GUARD=1 WARPGROUPS=3 Q_STAGES=2 K_STAGES=4 V_STAGES=3)
 
 # Sizes between the powers of two keep the tiles of 128, and multiply fewer of their columns.
 foreach(size 80 96)
     math(EXPR pieces "${size} / 16")
-    variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_PIECES=${pieces} K_STAGES=3)
-    variant(backward_fused ${size} plain 64 128 Q_STAGES=2 TURNS=0 ${third_writer})
+    variant(forward ${size} plain 128 128 LATE_GUARD=1 HELD_K_STEPS=${pieces} K_STAGES=3)
+    variant(backward_fused ${size} plain 64 128 Q_STAGES=2 PING_PONG=0 ${third_writer})
 endforeach()
 # Q, two buffers of K and two of V fill shared memory. dK and dV together are too large for one sweep.
 variant(forward 192 plain 128 128 VALUE_SIZE=128 LATE_GUARD=1)
-variant(backward_keys 192 plain 64 64 VALUE_SIZE=128 Q_STAGES=2 K_STAGES=1 TURNS=0 HELD_PIECES=8)
+variant(backward_keys 192 plain 64 64 VALUE_SIZE=128 Q_STAGES=2 K_STAGES=1 PING_PONG=0 HELD_K_STEPS=8)
 variant(backward_queries 192 plain 128 64 VALUE_SIZE=128 K_STAGES=3 V_STAGES=3)
 
 foreach(kind plain masked)
     # The output takes half of the registers and Q a quarter of shared memory.
     variant(forward 256 ${kind} 128 64 LATE_GUARD=1)
     # One gradient fills a warpgroup's registers, so the backward pass takes two sweeps.
-    variant(backward_keys 256 ${kind} 64 64 Q_STAGES=2 K_STAGES=1 TURNS=0 HELD_PIECES=8)
+    variant(backward_keys 256 ${kind} 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0 HELD_K_STEPS=8)
     variant(backward_queries 256 ${kind} 128 64 V_STAGES=1)
 endforeach()
 
@@ -71,7 +71,7 @@ variant(forward 128 general 128 128 Q_STAGES=2)
 variant(forward 256 general 128 64)
 variant(backward_fused 64 general 128 128 Q_STAGES=2)
 variant(backward_fused 128 general 64 128 Q_STAGES=2)
-variant(backward_keys 256 general 64 64 Q_STAGES=2 K_STAGES=1 TURNS=0)
+variant(backward_keys 256 general 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0)
 variant(backward_queries 256 general 128 64 V_STAGES=1)
 
 # Paged and 8-bit caches. The loading warps take the registers that Q had.
@@ -83,7 +83,7 @@ variant(forward 64 general 128 128 LOADER=GATHER_LOADER Q_STAGES=2 K_STAGES=3 V_
 variant(forward 128 general 128 128 LOADER=GATHER_LOADER Q_STAGES=2)
 variant(forward 256 general 128 64 LOADER=GATHER_LOADER)
 
-# As many keys and blocks as fill the registers with loads in flight: up to 64 KB on a multiprocessor.
+# As many keys and blocks as fill the registers with loads in flight: up to 64 KB on an SM.
 variant(decode_thin 64 plain 16 128 LOADER=DIRECT_LOADER RESIDENTS=2)
 variant(decode_thin 128 plain 16 64 LOADER=DIRECT_LOADER RESIDENTS=2)
 foreach(kind plain general)
@@ -93,21 +93,21 @@ endforeach()
 
 # One warpgroup keeps up with memory. Shared memory goes to keys in flight.
 foreach(kind plain general)
-    variant(decode 64 ${kind} 64 128 LOADER=GATHER_LOADER GROUPS=1 TURNS=0 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
-    variant(decode 128 ${kind} 64 128 LOADER=GATHER_LOADER GROUPS=1 TURNS=0 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
-    variant(decode 256 ${kind} 64 64 LOADER=GATHER_LOADER GROUPS=1 TURNS=0 K_STAGES=3 V_STAGES=3)
-    # Two buffers of latent keys are in use at once, so they must be small enough for two more to load meanwhile.
-    variant(decode 576 ${kind} 64 32 LOADER=GATHER_LOADER TURNS=0 K_STAGES=4 V_STAGES=4)
+    variant(decode 64 ${kind} 64 128 LOADER=GATHER_LOADER WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
+    variant(decode 128 ${kind} 64 128 LOADER=GATHER_LOADER WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+    variant(decode 256 ${kind} 64 64 LOADER=GATHER_LOADER WARPGROUPS=1 PING_PONG=0 K_STAGES=3 V_STAGES=3)
+    # Two buffers of MLA's keys are in use at once, so they must be small enough for two more to load meanwhile.
+    variant(decode 576 ${kind} 64 32 LOADER=GATHER_LOADER PING_PONG=0 K_STAGES=4 V_STAGES=4)
 endforeach()
 
 # A buffer of K also holds the 8-bit V, and a third keeps their loading ahead.
-# At head size 128, the widening warps take the registers that Q had.
-variant(forward 64 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_PIECES=2 K_STAGES=3 V_STAGES=3 TURNS=0)
-variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 TURNS=0)
+# At head size 128, the dequantizing warps take the registers that Q had.
+variant(forward 64 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_K_STEPS=2 K_STAGES=3 V_STAGES=3 PING_PONG=0)
+variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 PING_PONG=0)
 variant(forward 256 masked 128 64 LOADER=FP8_LOADER V_STAGES=3)
 
-# One warpgroup and no pipeline, so that several blocks share a multiprocessor.
+# One warpgroup and no pipeline, so that several blocks share an SM.
 foreach(size 64 128 256)
-    variant(bias_gradient ${size} general 64 64 GROUPS=0)
-    variant(recount ${size} general 64 64 GROUPS=0)
+    variant(bias_gradient ${size} general 64 64 WARPGROUPS=0)
+    variant(recount ${size} general 64 64 WARPGROUPS=0)
 endforeach()

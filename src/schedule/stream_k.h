@@ -1,6 +1,6 @@
-// How a GPU's blocks share the keys of sequences with few queries.
+// How a GPU's CTAs share the keys of sequences with few queries.
 //
-// A tile holds rows of all the heads of a group. A team of blocks takes a bundle of tiles, one each, and walks the same
+// A tile holds rows of all the heads of a group. A team of CTAs takes a bundle of tiles, one each, and walks the same
 // keys together, which suits memory. All bundles are laid end to end, each as long as its cost, and that line is cut
 // into equal runs, one for each team. A run can thus hold only two pieces of bundles: one at each end.
 #ifndef EXA_SCHEDULE_STREAM_K_H
@@ -10,7 +10,7 @@
 
 enum {
     TILE_COST = 1,    // in blocks of keys; it comes first in a bundle
-    SHORTEST_RUN = 2, // shorter ones would cost more to join than they save
+    SHORTEST_RUN = 2, // shorter ones would cost more to combine than they save
 };
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
     Range blocks;
 } Bundles;
 
-SHARED Bundles bundles_of(const RunOrder *order, int32_t kv_heads, const Sequence *s) {
+SHARED Bundles bundles_of(const StreamKOrder *order, int32_t kv_heads, const Sequence *s) {
     Bundles all = {0, 0, TILE_COST, {0, 0}};
     Range rows = {0, s->queries};
     if (s->queries == 0 || s->queries > order->most_queries) return all;
@@ -30,7 +30,7 @@ SHARED Bundles bundles_of(const RunOrder *order, int32_t kv_heads, const Sequenc
     return all;
 }
 
-SHARED int32_t run_length(const RunOrder *order, uint32_t total_cost) {
+SHARED int32_t run_length(const StreamKOrder *order, uint32_t total_cost) {
     return max32((int32_t)((total_cost + order->teams - 1) / order->teams), SHORTEST_RUN);
 }
 
@@ -48,7 +48,7 @@ typedef struct {
 } Share;
 
 // What a team does of a bundle that starts at `start` and meets its run.
-SHARED Share share_of(const RunOrder *order, const Bundles *all, uint32_t start, uint32_t length, int32_t team) {
+SHARED Share share_of(const StreamKOrder *order, const Bundles *all, uint32_t start, uint32_t length, int32_t team) {
     Share share = {all->blocks, (int32_t)(start / length), 1};
     if (!order->splits) {
         share.teams = share.first_team == team;
@@ -61,13 +61,13 @@ SHARED Share share_of(const RunOrder *order, const Bundles *all, uint32_t start,
     return share;
 }
 
-// Each block has room for two pieces: the one that its run starts with, and the one that starts a bundle.
-SHARED int32_t room_of_piece(const RunOrder *order, int32_t first_team, int32_t team, int32_t member) {
+// Each CTA has room for two pieces: the one that its run starts with, and the one that starts a bundle.
+SHARED int32_t partial_of_team(const StreamKOrder *order, int32_t first_team, int32_t team, int32_t member) {
     return 2 * (team * order->members + member) + (team == first_team);
 }
 
-SHARED int32_t room_of_rank(const RunOrder *order, int32_t first_room, int32_t rank) {
-    return first_room + 2 * rank * order->members - (rank > 0);
+SHARED int32_t partial_of_split(const StreamKOrder *order, int32_t first_partial, int32_t rank) {
+    return first_partial + 2 * rank * order->members - (rank > 0);
 }
 
 #endif

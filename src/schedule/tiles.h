@@ -1,7 +1,7 @@
-// The order in which a GPU's blocks take tiles, and the order in which key tiles add to a row's dQ.
+// The order in which a GPU's CTAs take tiles, and the order in which key tiles add to a row's dQ.
 //
-// Blocks claim tiles by counting upward. A key tile waits only for key tiles before it in the same plane, and those
-// have smaller claims, so some block is already at work on them: no wait can last, however few blocks are resident.
+// CTAs claim tiles by counting upward. A key tile waits only for key tiles before it in the same plane, and those
+// have smaller claims, so some CTA is already at work on them: no wait can last, however few CTAs are resident.
 #ifndef EXA_SCHEDULE_TILES_H
 #define EXA_SCHEDULE_TILES_H
 
@@ -24,11 +24,11 @@ typedef struct {
 typedef struct {
     int32_t tile_rows, tile_keys;
     int32_t group;   // query heads for each key head
-    int32_t members; // blocks in a team; their number divides any sequence's tiles
+    int32_t members; // CTAs in a team; their number divides any sequence's tiles
     int32_t teams;
     int32_t most_queries; // longer sequences are left to another kernel
     bool splits;          // if not, a bundle goes whole to the run in which it starts
-} RunOrder;
+} StreamKOrder;
 
 typedef struct {
     int32_t plane, tile;
@@ -78,7 +78,7 @@ SHARED Reach window_reach(const Sequence *s, Range rows) {
 SHARED Reach reach_of_rows(const Problem *p, const Sequence *s, int32_t batch, Range rows) {
     if (!present(&p->key_start) && !present(&p->key_end)) return window_reach(s, rows);
     Reach mine = {{INT32_MAX, 0}, {0, INT32_MAX}};
-    ROLLED_FOR (int32_t row = rows.begin + warp_lane(); row < rows.end; row += TEAM) {
+    ROLLED_FOR (int32_t row = rows.begin + warp_lane(); row < rows.end; row += WARP_LANES) {
         Range keys = keys_of_row(p, s, batch, row);
         mine.all = intersect(mine.all, keys);
         if (keys.begin < keys.end)
@@ -97,13 +97,13 @@ SHARED Range blocks_of(Range range, uint32_t size) {
 
 // A tile may be split into 2^bits parts, which take the blocks that it meets in turn. So parts are equally long under
 // any window, and one of keys waits only for the same part of earlier tiles. These two count a part's own blocks.
-SHARED Range blocks_of_part(Range blocks, int32_t part, int32_t bits) {
-    int32_t rounding = (1 << bits) - 1 - part;
+SHARED Range blocks_of_split(Range blocks, int32_t split, int32_t bits) {
+    int32_t rounding = (1 << bits) - 1 - split;
     Range own = {(blocks.begin + rounding) >> bits, (blocks.end + rounding) >> bits};
     return own;
 }
 
-SHARED uint32_t block_of_part(uint32_t own, int32_t part, int32_t bits) { return (own << bits) + part; }
+SHARED uint32_t block_of_split(uint32_t own, int32_t split, int32_t bits) { return (own << bits) + split; }
 
 // What a mask says of some rows and the tile that holds `key`: EXA_TILE_EMPTY, EXA_TILE_FULL or TILE_MIXED. The rows
 // of a packed sequence may straddle the mask's tiles.
@@ -125,22 +125,24 @@ SHARED int32_t previous_contributor(const uint32_t *contributors, int32_t tile) 
     return word * 32 + highest_bit(below);
 }
 
-// Scratch is kept per block of `rows` queries. This is the first such slot of a sequence, within a head's slots.
-SHARED int32_t first_slot(const Problem *p, int32_t batch, int32_t q_start, uint32_t rows) {
+// Scratch is kept per block of `rows` queries. This is the first such row block of a sequence, within a head's row
+// blocks.
+SHARED int32_t first_row_block(const Problem *p, int32_t batch, int32_t q_start, uint32_t rows) {
     return (int32_t)(p->packed ? q_start / rows + batch : batch * ((p->queries + rows - 1) / rows));
 }
 
-SHARED int64_t slots_per_head(const Problem *p, int32_t rows) {
+SHARED int64_t row_blocks_per_head(const Problem *p, int32_t rows) {
     return p->packed ? p->queries / rows + (int64_t)p->batch : p->batch * ceil_div(p->queries, rows);
 }
 
-// The sequence that a slot belongs to. Packed offsets must not fall.
-SHARED int32_t sequence_of_slot(const Problem *p, int32_t slot, uint32_t rows) {
-    if (!p->packed) return (int32_t)(slot / ((p->queries + rows - 1) / rows));
+// The sequence that a row block belongs to. Packed offsets must not fall.
+SHARED int32_t sequence_of_row_block(const Problem *p, int32_t row_block, uint32_t rows) {
+    if (!p->packed) return (int32_t)(row_block / ((p->queries + rows - 1) / rows));
     int32_t low = 0, high = p->batch - 1;
     while (low < high) {
         int32_t middle = high - (high - low) / 2;
-        if (first_slot(p, middle, allotted_rows(&p->cu_seqlens, middle, p->queries).begin, rows) <= slot) low = middle;
+        if (first_row_block(p, middle, allotted_rows(&p->cu_seqlens, middle, p->queries).begin, rows) <= row_block)
+            low = middle;
         else high = middle - 1;
     }
     return low;

@@ -194,7 +194,7 @@ static void test_checking_on_request(int unused) {
 // Plays the kernel that audits the lengths.
 static void report_a_length(const char *kernel, const CUlaunchConfig *config, const void *argument) {
     (void)config;
-    if (strcmp(kernel, "exa_schedule") != 0) return;
+    if (strcmp(kernel, "exa_prepare") != 0) return;
     const Scheduling *job = argument;
     EXPECT(job->audits && driver->registered && driver->capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
     Report *report = (Report *)((char *)job->problem.report - DEVICE_BIT);
@@ -256,15 +256,15 @@ static void expect_maps(const char *kernel, const CUlaunchConfig *config, const 
     if (!variant) return;
     EXPECT(!variant->portable);
     const Arguments *a = argument;
-    const Problem *p = &a->work.problem;
+    const Problem *p = &a->params.problem;
     Pass pass = variant->pass;
     EXPECT(variant->type == p->type && variant->head_size >= p->head_size && value_size_of(variant) >= p->value_size);
     if (pass == DECODE_PASS || pass == DECODE_THIN_PASS) {
-        EXPECT(a->work.runs.order.teams * a->work.runs.order.members == (int32_t)config->gridDimX);
+        EXPECT(a->params.stream_k.order.teams * a->params.stream_k.order.members == (int32_t)config->gridDimX);
         return; // it has no maps
     }
     if (pass == FORWARD_PASS) expect_map(&a->out, &p->out, &scene.problem.out);
-    if (has_loose_rows(&a->work)) {
+    if (has_unaligned_rows(&a->params)) {
         EXPECT(pass == FORWARD_PASS && variant->loader == GATHER_LOADER && variant->kind == GENERAL_KIND);
         EXPECT(p->k.data == scene.problem.k.data && p->v.data == scene.problem.v.data);
         return;
@@ -308,7 +308,7 @@ static unsigned most_shared_bytes;
 static void expect_portable(const char *kernel, const CUlaunchConfig *config, const void *argument) {
     const Variant *variant = variant_named(kernel);
     if (!variant) return;
-    const Problem *p = &((const Work *)argument)->problem;
+    const Problem *p = &((const Params *)argument)->problem;
     EXPECT_THAT(variant->portable && config->numAttrs == 0, "%s was launched, or with overlap", kernel);
     EXPECT(variant->type == scene.recipe.type && variant->head_size >= max32(p->head_size, p->value_size));
     if (config->sharedMemBytes > most_shared_bytes) most_shared_bytes = config->sharedMemBytes;

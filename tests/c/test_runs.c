@@ -1,5 +1,5 @@
 // schedule/stream_k.h, put together as the decoding kernels do it: each block of each tile's keys is taken once, no two
-// pieces share a room, and the kernel that joins them finds every piece of a tile.
+// pieces share a room, and the kernel that combines them finds every piece of a tile.
 #include "harness.h"
 
 #include "schedule/stream_k.h"
@@ -10,7 +10,7 @@ enum { MOST_SEQUENCES = 9, MOST_TILES = 192, MOST_BLOCKS = 64, MOST_TEAMS = 40, 
 
 typedef struct {
     int32_t taken[MOST_BLOCKS];
-    int32_t pieces, announced, first_room;
+    int32_t partials, announced, first_partial;
 } Tile;
 
 static Tile tiles[MOST_SEQUENCES][MOST_TILES];
@@ -24,18 +24,18 @@ static Sequence random_sequence(void) {
     return s;
 }
 
-static void take_share(const RunOrder *order, Share share, int32_t team, int32_t member, Tile *tile) {
+static void take_share(const StreamKOrder *order, Share share, int32_t team, int32_t member, Tile *tile) {
     for (int32_t block = share.blocks.begin; block < share.blocks.end; block++) tile->taken[block]++;
-    int32_t room = room_of_piece(order, share.first_team, team, member), rank = tile->pieces++;
-    if (rank == 0) tile->announced = share.teams, tile->first_room = room;
+    int32_t room = partial_of_team(order, share.first_team, team, member), rank = tile->partials++;
+    if (rank == 0) tile->announced = share.teams, tile->first_partial = room;
     EXPECT(share.teams == tile->announced && team - share.first_team == rank);
     if (share.teams == 1) return;
     EXPECT(order->splits && !rooms[room] && room / 2 == team * order->members + member);
-    EXPECT(room_of_rank(order, tile->first_room, rank) == room);
+    EXPECT(partial_of_split(order, tile->first_partial, rank) == room);
     rooms[room] = true;
 }
 
-static void run_team(const RunOrder *order, const Bundles *sequences, int32_t count, int32_t length, int32_t team) {
+static void run_team(const StreamKOrder *order, const Bundles *sequences, int32_t count, int32_t length, int32_t team) {
     for (int32_t n = 0, start = 0; n < count; start += (int32_t)(sequences[n].bundles * sequences[n].cost), n++) {
         Range bundles = bundles_in_run(&sequences[n], start, length, team);
         for (int32_t bundle = bundles.begin; bundle < bundles.end; bundle++) {
@@ -47,13 +47,13 @@ static void run_team(const RunOrder *order, const Bundles *sequences, int32_t co
     }
 }
 
-static void expect_whole(const RunOrder *order, int32_t kv_heads, const Sequence *s, const Tile *its_tiles) {
+static void expect_whole(const StreamKOrder *order, int32_t kv_heads, const Sequence *s, const Tile *its_tiles) {
     int64_t count = s->queries > order->most_queries
                         ? 0
                         : kv_heads * ceil_div((int64_t)s->queries * order->group, order->tile_rows);
     Range seen = s->queries ? blocks_of(keys_of_any(s, (Range){0, s->queries}), order->tile_keys) : (Range){0, 0};
     for (int32_t n = 0; n < MOST_TILES; n++) {
-        EXPECT(its_tiles[n].pieces == its_tiles[n].announced && (its_tiles[n].pieces > 0) == (n < count));
+        EXPECT(its_tiles[n].partials == its_tiles[n].announced && (its_tiles[n].partials > 0) == (n < count));
         for (int32_t block = 0; block < MOST_BLOCKS; block++)
             EXPECT(its_tiles[n].taken[block] == (n < count && covers(seen, block, 1)));
     }
@@ -62,13 +62,13 @@ static void expect_whole(const RunOrder *order, int32_t kv_heads, const Sequence
 int main(void) {
     for (int trial = 0; trial < 2000; trial++) {
         describe("runs %d", trial);
-        RunOrder order = {(int32_t)ONE_OF(16, 64),
-                          (int32_t)ONE_OF(64, 128),
-                          (int32_t)between(1, 16),
-                          (int32_t)between(1, MOST_MEMBERS),
-                          (int32_t)between(1, MOST_TEAMS),
-                          12,
-                          !one_in(4)};
+        StreamKOrder order = {(int32_t)ONE_OF(16, 64),
+                              (int32_t)ONE_OF(64, 128),
+                              (int32_t)between(1, 16),
+                              (int32_t)between(1, MOST_MEMBERS),
+                              (int32_t)between(1, MOST_TEAMS),
+                              12,
+                              !one_in(4)};
         int32_t kv_heads = order.members * (int32_t)between(1, 2), count = (int32_t)between(1, MOST_SEQUENCES);
         Sequence sequences[MOST_SEQUENCES];
         Bundles bundles[MOST_SEQUENCES];

@@ -1,5 +1,5 @@
 // schedule/tiles.h, put together as the GPU kernels do it: every tile is claimed once, both kinds of sweep cover each
-// visible pair once, and the ordered sums of dQ finish however few blocks are resident.
+// visible pair once, and the ordered sums of dQ finish however few CTAs are resident.
 #include "scene.h"
 
 #include "core/check.h"
@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { MOST_SLOTS = 256, MOST_ITEMS = 1024, MOST_STEPS = 64, MOST_BLOCKS = 6, WORDS = 2 };
+enum { MOST_ROW_BLOCKS = 256, MOST_WORK_TILES = 1024, MOST_STEPS = 64, MOST_BLOCKS = 6, WORDS = 2 };
 
 static TileOrder random_order(int32_t heads, int32_t unit) {
     return (TileOrder){.heads = heads,
@@ -48,26 +48,26 @@ static void test_previous_contributor(void) {
 typedef struct {
     Reach reach;
     uint32_t contributors[WORDS];
-    int32_t turn;
+    int32_t semaphore;
     bool used, closed;
-} Slot;
+} RowBlock;
 
 typedef struct {
-    int32_t slot, turn;
+    int32_t row_block, semaphore;
     bool opens, closes;
 } Step;
 
 typedef struct {
     int32_t tile, count, done;
     Step steps[MOST_STEPS];
-} Item;
+} WorkTile;
 
 static Problem p;
 static Scene scene;
-static int32_t tile_queries, tile_keys, part_bits;
-static Slot slots[MOST_SLOTS];
-static Item items[MOST_ITEMS];
-static int32_t item_count;
+static int32_t tile_queries, tile_keys, split_bits;
+static RowBlock row_blocks[MOST_ROW_BLOCKS];
+static WorkTile work_tiles[MOST_WORK_TILES];
+static int32_t work_tile_count;
 
 static int32_t mask_kind(const Sequence *s, int32_t batch, int32_t head, Range rows, int32_t key) {
     return present(&p.tile_mask.tiles) ? mask_class(&p.tile_mask, s, batch, head, rows, key) : EXA_TILE_FULL;
@@ -99,8 +99,8 @@ static void expect_verdict(const Sequence *s, int32_t batch, int32_t head, Range
     }
 }
 
-// The sweep that keeps queries. It also lists the slot's contributors, and narrows its reach to them.
-static void sweep_keys(const Sequence *s, int32_t batch, int32_t head, Range rows, Slot *slot) {
+// The sweep that keeps queries. It also lists the row block's contributors, and narrows its reach to them.
+static void sweep_keys(const Sequence *s, int32_t batch, int32_t head, Range rows, RowBlock *row_block) {
     Reach reach = reach_of(s, batch, rows);
     Range blocks = blocks_of(reach.any, tile_keys), found = {INT32_MAX, 0};
     for (int32_t first = 0; first < s->keys; first += tile_keys) {
@@ -108,58 +108,59 @@ static void sweep_keys(const Sequence *s, int32_t batch, int32_t head, Range row
         bool runs = covers(blocks, tile, 1) && kind != EXA_TILE_EMPTY;
         expect_verdict(s, batch, head, rows, first, runs, kind == TILE_MIXED || !covers(reach.all, first, tile_keys));
         if (!runs) continue;
-        slot->contributors[tile / 32] |= 1U << tile % 32;
+        row_block->contributors[tile / 32] |= 1U << tile % 32;
         found = (Range){min32(found.begin, first), first + tile_keys};
     }
-    slot->reach = (Reach){intersect(reach.any, found), reach.all};
+    row_block->reach = (Reach){intersect(reach.any, found), reach.all};
 }
 
-static Slot *slot_of(const Sequence *s, int32_t batch, int32_t head, int32_t block) {
-    int32_t within = first_slot(&p, batch, s->q_start, tile_queries) + block;
-    EXPECT(within < slots_per_head(&p, tile_queries) && sequence_of_slot(&p, within, tile_queries) == batch);
-    return &slots[head * slots_per_head(&p, tile_queries) + within];
+static RowBlock *row_block_of(const Sequence *s, int32_t batch, int32_t head, int32_t block) {
+    int32_t within = first_row_block(&p, batch, s->q_start, tile_queries) + block;
+    EXPECT(within < row_blocks_per_head(&p, tile_queries) && sequence_of_row_block(&p, within, tile_queries) == batch);
+    return &row_blocks[head * row_blocks_per_head(&p, tile_queries) + within];
 }
 
-static void fill_slots(void) {
-    memset(slots, 0, sizeof slots);
-    EXPECT(p.heads * slots_per_head(&p, tile_queries) <= MOST_SLOTS);
+static void preprocess(void) {
+    memset(row_blocks, 0, sizeof row_blocks);
+    EXPECT(p.heads * row_blocks_per_head(&p, tile_queries) <= MOST_ROW_BLOCKS);
     for (int32_t plane = 0; plane < p.batch * p.heads; plane++) {
         int32_t batch = plane / p.heads, head = plane % p.heads;
         Sequence s = sequence_at(&p, batch);
         for (int32_t top = 0; top < s.queries; top += tile_queries) {
-            Slot *slot = slot_of(&s, batch, head, top / tile_queries);
-            EXPECT_THAT(!slot->used, "two blocks share a slot");
-            slot->used = true;
-            sweep_keys(&s, batch, head, rows_of_block(&s, top, tile_queries), slot);
+            RowBlock *row_block = row_block_of(&s, batch, head, top / tile_queries);
+            EXPECT_THAT(!row_block->used, "two blocks share a slot");
+            row_block->used = true;
+            sweep_keys(&s, batch, head, rows_of_block(&s, top, tile_queries), row_block);
         }
     }
 }
 
 // The sweep that keeps a tile of keys: from the last rows down, through all the heads of the group.
-static void add_item(const Sequence *s, int32_t batch, int32_t key_head, int32_t tile, int32_t part) {
-    EXPECT(item_count < MOST_ITEMS);
-    Item *item = &items[item_count++];
-    item->tile = tile, item->count = item->done = 0;
+static void add_item(const Sequence *s, int32_t batch, int32_t key_head, int32_t tile, int32_t split) {
+    EXPECT(work_tile_count < MOST_WORK_TILES);
+    WorkTile *work_tile = &work_tiles[work_tile_count++];
+    work_tile->tile = tile, work_tile->count = work_tile->done = 0;
     int32_t first = tile * tile_keys, group = p.heads / p.kv_heads;
     Range blocks = blocks_of(rows_of_any(s, (Range){first, min32(first + tile_keys, s->keys)}), tile_queries);
-    blocks = blocks_of_part(blocks, part, part_bits);
+    blocks = blocks_of_split(blocks, split, split_bits);
     for (int32_t n = 0; n < (blocks.end - blocks.begin) * group; n++) {
-        int32_t block = (int32_t)block_of_part(blocks.end - 1 - n / group, part, part_bits),
+        int32_t block = (int32_t)block_of_split(blocks.end - 1 - n / group, split, split_bits),
                 head = key_head * group + n % group;
-        const Slot *slot = slot_of(s, batch, head, block);
-        Range tiles = blocks_of(slot->reach.any, tile_keys),
+        const RowBlock *row_block = row_block_of(s, batch, head, block);
+        Range tiles = blocks_of(row_block->reach.any, tile_keys),
               rows = rows_of_block(s, block * tile_queries, tile_queries);
         if (!covers(tiles, tile, 1) || mask_kind(s, batch, head, rows, first) == EXA_TILE_EMPTY) continue;
-        Step step = {(int32_t)(slot - slots), 0, tile == tiles.begin, tile == tiles.end - 1};
-        if (!step.opens) step.turn = 1 + previous_contributor(scene.mask.type ? slot->contributors : NULL, tile);
-        EXPECT(item->count < MOST_STEPS);
-        item->steps[item->count++] = step;
+        Step step = {(int32_t)(row_block - row_blocks), 0, tile == tiles.begin, tile == tiles.end - 1};
+        if (!step.opens)
+            step.semaphore = 1 + previous_contributor(scene.mask.type ? row_block->contributors : NULL, tile);
+        EXPECT(work_tile->count < MOST_STEPS);
+        work_tile->steps[work_tile->count++] = step;
     }
 }
 
 // Ragged calls take one sequence after another, as here; test_claims covers planes of several sequences.
 static void list_items(void) {
-    item_count = 0;
+    work_tile_count = 0;
     TileOrder order = random_order(p.kv_heads, 1);
     for (int32_t batch = 0; batch < p.batch; batch++) {
         Sequence s = sequence_at(&p, batch);
@@ -167,41 +168,43 @@ static void list_items(void) {
                 section = planes_in_section(&order, p.kv_heads, s.queries);
         for (int32_t claim = 0; claim < p.kv_heads * tiles; claim++) {
             TilePlace place = place_of_claim(&order, claim, p.kv_heads, tiles, section);
-            for (int32_t part = 0; part < 1 << part_bits; part++) add_item(&s, batch, place.plane, place.tile, part);
+            for (int32_t split = 0; split < 1 << split_bits; split++)
+                add_item(&s, batch, place.plane, place.tile, split);
         }
     }
 }
 
-// Returns false if the item's next step has to wait for its turn.
-static bool advance(Item *item) {
-    Step step = item->steps[item->done];
-    Slot *slot = &slots[step.slot];
-    if (!step.opens && slot->turn != step.turn) return false;
-    uint32_t *word = &slot->contributors[item->tile / 32], bit = 1U << item->tile % 32;
-    EXPECT(!slot->closed && step.opens == (slot->turn == 0));
+// Returns false if the work tile's next step has to wait for its turn.
+static bool advance(WorkTile *work_tile) {
+    Step step = work_tile->steps[work_tile->done];
+    RowBlock *row_block = &row_blocks[step.row_block];
+    if (!step.opens && row_block->semaphore != step.semaphore) return false;
+    uint32_t *word = &row_block->contributors[work_tile->tile / 32], bit = 1U << work_tile->tile % 32;
+    EXPECT(!row_block->closed && step.opens == (row_block->semaphore == 0));
     EXPECT_THAT((*word & (2 * bit - 1)) == bit, "a tile adds twice, out of order, or where the other sweep has none");
     *word &= ~bit;
-    slot->turn = item->tile + 1, slot->closed = step.closes;
-    item->done++;
+    row_block->semaphore = work_tile->tile + 1, row_block->closed = step.closes;
+    work_tile->done++;
     return true;
 }
 
-// Resident blocks claim items by counting, and run in any order.
+// Resident blocks claim work tiles by counting, and run in any order.
 static void sum_in_turns(int32_t resident) {
-    Item *held[MOST_BLOCKS] = {0};
+    WorkTile *held[MOST_BLOCKS] = {0};
     int32_t claims = 0;
     for (bool moved = true; moved;) {
         moved = false;
         for (int32_t n = 0, start = (int32_t)between(0, resident - 1); n < resident && !moved; n++) {
-            Item **item = &held[(start + n) % resident];
-            if (*item && (*item)->done < (*item)->count) moved = advance(*item);
-            else if (claims < item_count) *item = &items[claims++], moved = true;
+            WorkTile **work_tile = &held[(start + n) % resident];
+            if (*work_tile && (*work_tile)->done < (*work_tile)->count) moved = advance(*work_tile);
+            else if (claims < work_tile_count) *work_tile = &work_tiles[claims++], moved = true;
         }
     }
-    for (int32_t n = 0; n < item_count; n++) EXPECT_THAT(items[n].done == items[n].count, "item %d waits for ever", n);
-    for (const Slot *slot = slots; slot < slots + MOST_SLOTS; slot++) {
-        EXPECT_THAT(!slot->contributors[0] && !slot->contributors[1], "a tile never added to its dQ");
-        EXPECT(slot->closed == (slot->reach.any.begin < slot->reach.any.end));
+    for (int32_t n = 0; n < work_tile_count; n++)
+        EXPECT_THAT(work_tiles[n].done == work_tiles[n].count, "item %d waits for ever", n);
+    for (const RowBlock *row_block = row_blocks; row_block < row_blocks + MOST_ROW_BLOCKS; row_block++) {
+        EXPECT_THAT(!row_block->contributors[0] && !row_block->contributors[1], "a tile never added to its dQ");
+        EXPECT(row_block->closed == (row_block->reach.any.begin < row_block->reach.any.end));
     }
 }
 
@@ -232,8 +235,8 @@ static void test_sweeps(void) {
         EXPECT_OK(exa_check_problem(&(Call){.operands = operands}, &scene.problem, NULL, &p));
         if (one_in(4)) spoil_lengths();
         tile_queries = (int32_t)ONE_OF(64, 128, 192), tile_keys = (int32_t)ONE_OF(64, 128);
-        part_bits = (int32_t)ONE_OF(0, 0, 1, 3);
-        fill_slots();
+        split_bits = (int32_t)ONE_OF(0, 0, 1, 3);
+        preprocess();
         list_items();
         sum_in_turns((int32_t)between(1, MOST_BLOCKS));
         free_all_memory();

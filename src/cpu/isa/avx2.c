@@ -1,7 +1,7 @@
 // The kernels on AVX2 with FMA and F16C: 16 registers of 8 floats.
 #include <immintrin.h>
 
-enum { LANES = 8, PATCH_ROWS = 6, PATCH_VECTORS = 2, PANEL_ROWS = 32, BLOCK_KEYS = 128 };
+enum { LANES = 8, REGISTER_ROWS = 6, REGISTER_VECTORS = 2, PANEL_ROWS = 32, BLOCK_KEYS = 128 };
 enum { PAIRED = 0, DEPTH_STEP = 1 };
 
 #include "cpu/kernel/vector.h"

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-enum { LANES = 16, PATCH_ROWS = 6, PATCH_VECTORS = 4, PANEL_ROWS = 64, BLOCK_KEYS = 128 };
+enum { LANES = 16, REGISTER_ROWS = 6, REGISTER_VECTORS = 4, PANEL_ROWS = 64, BLOCK_KEYS = 128 };
 
 #include "cpu/kernel/vector.h"
 

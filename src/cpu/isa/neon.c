@@ -1,7 +1,7 @@
 // The kernels on 64-bit Arm's NEON: 32 registers of 4 floats.
 #include <arm_neon.h>
 
-enum { LANES = 4, PATCH_ROWS = 5, PATCH_VECTORS = 4, PANEL_ROWS = 32, BLOCK_KEYS = 128 };
+enum { LANES = 4, REGISTER_ROWS = 5, REGISTER_VECTORS = 4, PANEL_ROWS = 32, BLOCK_KEYS = 128 };
 enum { PAIRED = 0, DEPTH_STEP = 1 };
 
 #include "cpu/kernel/vector.h"

@@ -1,5 +1,5 @@
 // The kernels without intrinsics, for any CPU. The compiler maps four lanes to whatever vector unit is always there.
-enum { LANES = 4, PATCH_ROWS = 4, PATCH_VECTORS = 2, PANEL_ROWS = 32, BLOCK_KEYS = 128 };
+enum { LANES = 4, REGISTER_ROWS = 4, REGISTER_VECTORS = 2, PANEL_ROWS = 32, BLOCK_KEYS = 128 };
 enum { PAIRED = 0, DEPTH_STEP = 1 };
 
 #include "cpu/kernel/vector.h"

@@ -1,10 +1,10 @@
-// Products of pairs on AMX. A patch is two by two tile registers of sums, beside two for each operand.
+// Products of pairs on AMX. A register tile is two by two tile registers of sums, beside two for each operand.
 #ifndef EXA_CPU_KERNEL_AMX_H
 #define EXA_CPU_KERNEL_AMX_H
 
 #include "cpu/kernel/product.h"
 
-enum { SIDE = 16, PATCH_SIDE = 2 * SIDE, REGISTERS = 8 };
+enum { SIDE = 16, REGISTER_SIDE = 2 * SIDE, REGISTERS = 8 };
 // Lookahead is paced for vector units, which take this many times as long for a word.
 enum { SPEED_UP = 4 };
 
@@ -36,13 +36,13 @@ static void open_products(Backlog *backlog) {
 static void close_products(Backlog *backlog) { shape_tiles(backlog->callers_state); }
 
 // Sums lie in registers 0 and 1 above 2 and 3, A in 4 above 5, and B in 6 and 7. A's depth must be dense.
-static void multiply_patch(const Product *p, int64_t row, int64_t column) {
+static void multiply_register_tile(const Product *p, int64_t row, int64_t column) {
     const bool tall = row + SIDE < p->rows, wide = column + SIDE < p->columns;
     const int64_t a_pitch = p->a_row_stride, b_pitch = p->b_pitch, c_pitch = p->c_pitch;
     const float *a = p->a + row * a_pitch, *b = p->b + column;
     float *c = p->c + row * c_pitch + column;
-    look_ahead(p->ahead, p->depth * PATCH_SIDE * PATCH_SIDE / SPEED_UP);
-    if (p->ending == STORE || p->ending == STORE_PEAKS) {
+    look_ahead(p->ahead, p->depth * REGISTER_SIDE * REGISTER_SIDE / SPEED_UP);
+    if (p->ending == STORE || p->ending == STORE_ROW_MAX) {
         ZERO_TILE(0);
         ZERO_TILE(1);
         ZERO_TILE(2);
@@ -72,10 +72,10 @@ static void multiply_patch(const Product *p, int64_t row, int64_t column) {
     if (tall && wide) STORE_TILE(3, c + SIDE * c_pitch + SIDE, c_pitch);
 }
 
-// Scales the stored rows of one patch's height, and raises the peaks.
+// Scales the stored rows of one register tile's height, and raises the row maxima.
 static void end_rows(const Product *p, int64_t row) {
     if (p->ending == STORE && p->scale == 1) return;
-    const int64_t pitch = p->c_pitch, count = min64(p->rows - row, PATCH_SIDE);
+    const int64_t pitch = p->c_pitch, count = min64(p->rows - row, REGISTER_SIDE);
     const float scale = p->scale;
     for (int64_t column = 0; column < p->columns; column += LANES) {
         float *c = p->c + row * pitch + column;
@@ -85,16 +85,16 @@ static void end_rows(const Product *p, int64_t row) {
             store(c, scaled);
             peak = larger(scaled, peak);
         }
-        if (p->ending == STORE_PEAKS) store(p->per_column + column, larger(peak, load(p->per_column + column)));
+        if (p->ending == STORE_ROW_MAX) store(p->per_column + column, larger(peak, load(p->per_column + column)));
     }
 }
 
-// The vector unit stays one patch's height behind, so that it need not wait for a store.
+// The vector unit stays one register tile's height behind, so that it need not wait for a store.
 static void multiply(const Product *p) {
-    for (int64_t row = 0; row < p->rows + PATCH_SIDE; row += PATCH_SIDE) {
-        for (int64_t column = 0; row < p->rows && column < p->columns; column += PATCH_SIDE)
-            multiply_patch(p, row, column);
-        if (row > 0) end_rows(p, row - PATCH_SIDE);
+    for (int64_t row = 0; row < p->rows + REGISTER_SIDE; row += REGISTER_SIDE) {
+        for (int64_t column = 0; row < p->rows && column < p->columns; column += REGISTER_SIDE)
+            multiply_register_tile(p, row, column);
+        if (row > 0) end_rows(p, row - REGISTER_SIDE);
     }
 }
 
@@ -112,25 +112,25 @@ static void defer(Backlog *backlog, const Product *p) {
     if (p->ending == RESCALE_AND_ADD) rescale_columns(p);
     if (p->rows == 0 || p->columns == 0) return;
     backlog->products[backlog->count++] = *p;
-    backlog->patches += (int32_t)(ceil_div(p->rows, PATCH_SIDE) * ceil_div(p->columns, PATCH_SIDE));
+    backlog->patches += (int32_t)(ceil_div(p->rows, REGISTER_SIDE) * ceil_div(p->columns, REGISTER_SIDE));
 }
 
-static void run_next_patch(Backlog *backlog) {
+static void run_next_register_tile(Backlog *backlog) {
     const Product *p = &backlog->products[backlog->done];
-    multiply_patch(p, backlog->row, backlog->column);
-    backlog->column += PATCH_SIDE;
-    if (backlog->column >= p->columns) backlog->column = 0, backlog->row += PATCH_SIDE;
+    multiply_register_tile(p, backlog->row, backlog->column);
+    backlog->column += REGISTER_SIDE;
+    if (backlog->column >= p->columns) backlog->column = 0, backlog->row += REGISTER_SIDE;
     if (backlog->row >= p->rows) backlog->row = 0, backlog->done++;
 }
 
 INLINE void advance(Backlog *backlog) {
     backlog->credit += backlog->patches;
     for (; backlog->credit > 0 && backlog->done < backlog->count; backlog->credit -= ADVANCES_PER_TILE)
-        run_next_patch(backlog);
+        run_next_register_tile(backlog);
 }
 
 static void settle(Backlog *backlog) {
-    while (backlog->done < backlog->count) run_next_patch(backlog);
+    while (backlog->done < backlog->count) run_next_register_tile(backlog);
     backlog->count = backlog->done = backlog->patches = backlog->credit = 0;
 }
 

@@ -234,7 +234,7 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
     BackwardScratch scratch = take_backward_scratch(job, &arena);
     Walk *walk = &scratch.walk;
     start_walk(job, index, walk);
-    Turn turn = turn_of(job, &walk->task);
+    Semaphore semaphore = semaphore_of(job, &walk->task);
     open_products(walk->backlog);
     for (int32_t i = 0; i < walk->task.panels; i++) recount_panel(job, walk, &walk->panels[i]);
 
@@ -243,7 +243,7 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
     Range keys = first ? (Range){0, walk->task.sequence.keys} : walk->keys;
     for (int32_t first_key = block_start(keys.begin); first_key < keys.end; first_key += BLOCK_KEYS) {
         if (is_interrupted(job)) break;
-        pass_keys_below(&turn, first_key);
+        pass_keys_below(&semaphore, first_key);
         open_block(&walk->block, first_key, keys);
         for (BackwardPanel *state = scratch.states;
              starts_segment(first_key) && state < scratch.states + walk->task.panels; state++)
@@ -259,11 +259,11 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
         settle(walk->backlog);
         if (!walk->block.loaded && !first) continue;
         if (!walk->block.loaded) clear_shares(p, &scratch);
-        exa_await_turn(&turn, first_key);
+        exa_await_semaphore(&semaphore, first_key);
         deliver_share(walk, &job->dk_sums, &job->dk_errors, p->head_size, scratch.dk, rest_of_scale(p->scale));
         deliver_share(walk, &job->dv_sums, &job->dv_errors, p->value_size, scratch.dv, 1);
     }
-    pass_keys_below(&turn, ALL_KEYS);
+    pass_keys_below(&semaphore, ALL_KEYS);
     close_products(walk->backlog);
     for (int32_t i = 0; i < walk->task.panels && !is_interrupted(job); i++)
         finish_backward_panel(job, &scratch.states[i], &scratch);

@@ -72,9 +72,9 @@ static void dot_keys_narrow(const Panel *panel, KeyRows keys, float *tile) {
     }
 }
 
-// tile[key][row] = the dot product of the key's row with the panel's; of pairs, times `scale`. `peaks` may be NULL.
+// tile[key][row] = the dot product of the key's row with the panel's; of pairs, times `scale`. `row_max` may be NULL.
 static void dot_keys(const Panel *panel, KeyRows keys, const float *transposed, float scale, float *tile,
-                     float *peaks) {
+                     float *row_max) {
     multiply(&(Product){.a = keys.data,
                         .b = transposed,
                         .c = tile,
@@ -85,9 +85,9 @@ static void dot_keys(const Panel *panel, KeyRows keys, const float *transposed, 
                         .rows = keys.count,
                         .columns = panel->rows,
                         .depth = words_of(keys.columns),
-                        .ending = peaks ? STORE_PEAKS : STORE,
+                        .ending = row_max ? STORE_ROW_MAX : STORE,
                         .scale = scale,
-                        .per_column = peaks,
+                        .per_column = row_max,
                         .ahead = panel->ahead});
 }
 

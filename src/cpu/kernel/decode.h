@@ -61,7 +61,7 @@ static void multiply_stream(const Walk *walk, StripProduct product, Stream strea
     Queue queue = {.next = queued, .end = queued};
     Strip strip = {.keys = keys, .columns = narrow_pitch(source.columns), .queue = &queue};
     strip.row_count = walk->panels->rows / task->kv_heads;
-    int32_t per_patch = rows_per_patch(product, strip.row_count, strip.columns);
+    int32_t per_register_tile = rows_per_register_tile(product, strip.row_count, strip.columns);
     // With one row to a key head there is no arithmetic to hide a prefetch behind: the loads themselves run ahead.
     bool prefetches = strip.row_count > 1 || task->kv_heads == 1 || !can_read_in_place(source);
 
@@ -69,7 +69,7 @@ static void multiply_stream(const Walk *walk, StripProduct product, Stream strea
         Range now = first_strip(stream.keys);
         stream.keys.begin = now.end;
         if (prefetches) queue = queue_strip(walk, is_empty(stream.keys) ? then : stream, queued);
-        queue.per_patch = per_patch;
+        queue.per_register_tile = per_register_tile;
         strip.count = length_of(now);
         bool in_place =
             !stream.finite && can_read_in_place(source) && list_rows(walk, source.view, now, keys) == strip.count;
@@ -87,14 +87,14 @@ static void multiply_stream(const Walk *walk, StripProduct product, Stream strea
     }
 }
 
-static void stream_keys(const Walk *walk) {
+static void decode_scores(const Walk *walk) {
     Stream keys = {key_source(walk->problem), walk->tile->keys, false};
     Stream values = {value_source(walk->problem), keys.keys, false};
     multiply_stream(walk, DOT_KEYS, keys, values, walk->panels->q);
 }
 
 // out = out * factors + the weighted values. Those are summed apart first, so that a long cache rounds less.
-static void stream_values(const Walk *walk, float *out, const float *factors) {
+static void decode_values(const Walk *walk, float *out, const float *factors) {
     const Problem *p = walk->problem;
     Stream values = {value_source(p), walk->tile->keys, false};
     Stream next_keys = {key_source(p), {walk->block.keys.end, walk->keys.end}, false};

@@ -10,7 +10,7 @@ typedef struct {
     Softmax rows;
     Fold fold;
     Panel *panel;
-    float *out; // laid out like the panel's queries, and not yet divided by the totals
+    float *out; // laid out like the panel's queries, and not yet divided by the row sums
 } ForwardPanel;
 
 static ForwardPanel *take_forward_panels(const Job *job, const Walk *walk, Arena *arena) {
@@ -52,20 +52,20 @@ static void attend_tile(Walk *walk, ForwardPanel *state) {
     const Problem *p = walk->problem;
     const Panel *panel = state->panel;
     Tile *tile = walk->tile;
-    _Alignas(CACHE_LINE) float peaks[PANEL_ROWS], factors[PANEL_ROWS];
-    memcpy(peaks, state->rows.peaks, sizeof peaks);
+    _Alignas(CACHE_LINE) float row_max[PANEL_ROWS], factors[PANEL_ROWS];
+    memcpy(row_max, state->rows.row_max, sizeof row_max);
     if (panel->narrow) {
-        stream_keys(walk);
-        apply_options(p, panel, &walk->block, tile, peaks);
+        decode_scores(walk);
+        apply_options(p, panel, &walk->block, tile, row_max);
     } else {
-        score_tile(p, panel, &walk->block, tile, peaks);
+        score_tile(p, panel, &walk->block, tile, row_max);
     }
-    weigh_scores(&state->rows, panel, tile, peaks, factors);
+    weigh_scores(&state->rows, panel, tile, row_max, factors);
     if (p->dropout_threshold) {
         draw_dropout(p, panel, tile, 1); // the gain comes last, so that a row's top weight is not rounded
         multiply_elements(panel, tile, tile->scores, tile->dropout_factors);
     }
-    if (panel->narrow) stream_values(walk, state->out, factors);
+    if (panel->narrow) decode_values(walk, state->out, factors);
     else add_values(walk, state, factors);
 }
 
@@ -79,9 +79,9 @@ static void finish_forward_panel(const Job *job, const Walk *walk, ForwardPanel 
     if (!panel->narrow) transpose(state->out, PANEL_ROWS, p->value_size, panel->rows, sums, pitch);
     for (int32_t head = 0, row = 0; head < panel->heads; head++, row += panel->tokens) {
         Results results = {
-            panel->batch, panel->head + head,      panel->first_token,      panel->tokens, sums + row * pitch,
-            pitch,        state->rows.peaks + row, state->rows.totals + row};
-        if (job->cuts[panel->batch].splits > 1) write_parts(job, &walk->task, &results);
+            panel->batch, panel->head + head,        panel->first_token,       panel->tokens, sums + row * pitch,
+            pitch,        state->rows.row_max + row, state->rows.row_sum + row};
+        if (job->cuts[panel->batch].splits > 1) write_partials(job, &walk->task, &results);
         else write_output(p, &results);
     }
 }
@@ -126,7 +126,7 @@ static void forward_item(const void *argument, int64_t index, int32_t worker) {
     Arena arena = worker_arena(job, worker);
     Walk walk = take_walk(job, &arena);
     if (index >= count_tasks(job)) {
-        join_head(job, index, walk.staging);
+        combine_head(job, index, walk.staging);
         return;
     }
     start_walk(job, index, &walk);

@@ -1,6 +1,6 @@
 // Fetching the caller's rows into L2 while the products run. One head's rows lie far apart, which defeats the
 // hardware's prefetcher; and a burst of prefetches stalls like loads do. So a tile lists what comes next, and each
-// patch of its products fetches a little of that.
+// register tile of its products fetches a little of that.
 #ifndef EXA_CPU_KERNEL_LOOKAHEAD_H
 #define EXA_CPU_KERNEL_LOOKAHEAD_H
 

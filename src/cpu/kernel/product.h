@@ -9,7 +9,7 @@
 
 typedef enum {
     STORE,          // C = A B, times `scale` if the words are pairs
-    STORE_PEAKS,    // likewise, and `per_column` rises to each column's maximum
+    STORE_ROW_MAX,  // likewise, and `per_column` rises to each column's maximum
     ADD,            // C += A B
     RESCALE_AND_ADD // C = C * per_column + A B
 } Ending;
@@ -33,7 +33,7 @@ typedef struct {
     _Alignas(CACHE_LINE) char callers_state[CACHE_LINE];
     Product products[MOST_DEFERRED];
     int32_t count, done; // products
-    int32_t row, column; // of the next patch
+    int32_t row, column; // of the next register tile
     int32_t patches, credit;
 } Backlog;
 

@@ -22,23 +22,23 @@ static void recount_panel(const Job *job, Walk *walk, const Panel *panel) {
     for (int32_t row = 0; row < panel->rows; row++) any |= is_coarse(p, *panel_float(panel, &p->lse, row));
     if (!any) return;
     Softmax rows;
-    double totals[PANEL_ROWS] = {0};
+    double row_sum[PANEL_ROWS] = {0};
     Range keys = panel->seen_by_any;
     start_softmax(&rows, panel, &p->sinks);
     load_queries(p, panel, walk->staging);
     for (int32_t key = block_start(keys.begin); key < keys.end && !is_interrupted(job); key += BLOCK_KEYS) {
-        _Alignas(CACHE_LINE) float peaks[PANEL_ROWS], factors[PANEL_ROWS];
+        _Alignas(CACHE_LINE) float row_max[PANEL_ROWS], factors[PANEL_ROWS];
         open_block(&walk->block, key, keys);
         if (!find_tile(p, panel, &walk->block, walk->tile)) continue;
         load_block(walk);
-        memcpy(peaks, rows.peaks, sizeof peaks);
-        score_tile(p, panel, &walk->block, walk->tile, peaks);
-        weigh_scores(&rows, panel, walk->tile, peaks, factors);
+        memcpy(row_max, rows.row_max, sizeof row_max);
+        score_tile(p, panel, &walk->block, walk->tile, row_max);
+        weigh_scores(&rows, panel, walk->tile, row_max, factors);
         for (int32_t row = 0; row < panel->rows; row++)
-            totals[row] = totals[row] * factors[row] + rows.totals[row], rows.totals[row] = 0;
+            row_sum[row] = row_sum[row] * factors[row] + rows.row_sum[row], rows.row_sum[row] = 0;
     }
     for (int32_t row = 0; row < panel->rows; row++) {
-        FineLse counted = {rows.peaks[row], (float)log(totals[row] + rows.totals[row])};
+        FineLse counted = {rows.row_max[row], (float)log(row_sum[row] + rows.row_sum[row])};
         panel_records(walk, panel)[row].lse = refine_lse(*panel_float(panel, &p->lse, row), counted, SAME_SCORES_SLACK);
     }
 }

@@ -1,4 +1,4 @@
-// Where the forward pass's sums go: to the output, or to parts that are joined once every split has finished.
+// Where the forward pass's sums go: to the output, or to parts that are combined once every split has finished.
 #ifndef EXA_CPU_KERNEL_RESULTS_H
 #define EXA_CPU_KERNEL_RESULTS_H
 
@@ -9,15 +9,15 @@
 // Consecutive tokens of one head.
 typedef struct {
     int32_t batch, head, first_token, count;
-    float *sums; // not yet divided by the totals
+    float *sums; // not yet divided by the row sums
     int64_t pitch;
-    const float *peaks, *totals;
+    const float *row_max, *row_sum;
 } Results;
 
 static void write_output(const Problem *p, const Results *r) {
     Ints spoiled = {0};
     for (int32_t row = 0; row < r->count; row++) {
-        float *sums = r->sums + row * r->pitch, total = r->totals[row];
+        float *sums = r->sums + row * r->pitch, total = r->row_sum[row];
         // Adding 0 drops the sign of a zero, which hidden keys in the row's tiles could change.
         if (total == 0) clear_floats(sums, p->value_size);
         else
@@ -26,55 +26,57 @@ static void write_output(const Problem *p, const Results *r) {
                 store(sums + c, mean);
                 spoiled |= ~is_finite(mean);
             }
-        if (present(&p->lse)) *float_at(&p->lse, r->batch, r->head, r->first_token + row) = r->peaks[row] + logf(total);
+        if (present(&p->lse))
+            *float_at(&p->lse, r->batch, r->head, r->first_token + row) = r->row_max[row] + logf(total);
     }
     store_rows(matrix_at(&p->out, r->batch, r->head, r->first_token, 0), r->count, p->value_size, r->sums, r->pitch);
     if (present(&p->out_rest))
         move_rest(true, p->out.type, matrix_at(&p->out_rest, r->batch, r->head, r->first_token, 0), r->count,
                   p->value_size, r->sums, r->pitch);
     for (int32_t row = 0; any_lane(spoiled) && row < r->count; row++)
-        if (!isnan(r->totals[row])) exa_rescue_output(p, r->batch, r->head, r->first_token + row);
+        if (!isnan(r->row_sum[row])) exa_rescue_output(p, r->batch, r->head, r->first_token + row);
 }
 
 // A part is a row's sums over one split. A row's parts lie together, in the order of the keys.
-static float *part_at(const Job *job, int32_t batch, int32_t queries, int32_t head, int32_t row, int32_t split) {
+static float *partial_at(const Job *job, int32_t batch, int32_t queries, int32_t head, int32_t row, int32_t split) {
     const Cut *cut = &job->cuts[batch];
-    int64_t index = cut->first_part + ((int64_t)head * queries + row) * cut->splits + split;
-    return job->parts + index * part_floats(&job->problem);
+    int64_t index = cut->first_partial + ((int64_t)head * queries + row) * cut->splits + split;
+    return job->partials + index * partial_floats(&job->problem);
 }
 
-static void write_parts(const Job *job, const Task *task, const Results *r) {
+static void write_partials(const Job *job, const Task *task, const Results *r) {
     for (int32_t row = 0; row < r->count; row++) {
-        float *part = part_at(job, task->batch, task->sequence.queries, r->head, row, task->split);
-        part[PART_PEAK] = r->peaks[row], part[PART_TOTAL] = r->totals[row];
-        memcpy(part + PART_SUMS, r->sums + row * r->pitch,
+        float *partial = partial_at(job, task->batch, task->sequence.queries, r->head, row, task->split);
+        partial[PARTIAL_MAX] = r->row_max[row], partial[PARTIAL_SUM] = r->row_sum[row];
+        memcpy(partial + PARTIAL_VALUES, r->sums + row * r->pitch,
                (size_t)narrow_pitch(job->problem.value_size) * sizeof(float));
     }
 }
 
-static void join_row(const Problem *p, const float *parts, int32_t splits, float *sums, float *peak, float *total) {
-    const int64_t pitch = part_floats(p);
+static void combine_row(const Problem *p, const float *partials, int32_t splits, float *sums, float *peak,
+                        float *total) {
+    const int64_t pitch = partial_floats(p);
     *peak = -FLT_MAX, *total = 0;
     for (int64_t split = 0; split < splits; split++)
-        if (parts[split * pitch + PART_PEAK] > *peak) *peak = parts[split * pitch + PART_PEAK];
+        if (partials[split * pitch + PARTIAL_MAX] > *peak) *peak = partials[split * pitch + PARTIAL_MAX];
     clear_floats(sums, narrow_pitch(p->value_size));
-    for (const float *part = parts; part < parts + splits * pitch; part += pitch) {
-        Floats factor = exponential(splat(part[PART_PEAK] - *peak));
-        *total = multiply_add(factor, splat(part[PART_TOTAL]), splat(*total))[0];
+    for (const float *partial = partials; partial < partials + splits * pitch; partial += pitch) {
+        Floats factor = exponential(splat(partial[PARTIAL_MAX] - *peak));
+        *total = multiply_add(factor, splat(partial[PARTIAL_SUM]), splat(*total))[0];
         for (int64_t c = 0; c < p->value_size; c += LANES)
-            store(sums + c, multiply_add(factor, load(part + PART_SUMS + c), load(sums + c)));
+            store(sums + c, multiply_add(factor, load(partial + PARTIAL_VALUES + c), load(sums + c)));
     }
 }
 
-static void join_head(const Job *job, int64_t index, float *staging) {
+static void combine_head(const Job *job, int64_t index, float *staging) {
     const Problem *p = &job->problem;
-    Join join = exa_await_join(job, index);
-    Sequence s = sequence_at(p, join.batch);
+    Combine combine = exa_await_combine(job, index);
+    Sequence s = sequence_at(p, combine.batch);
     for (int32_t row = 0; row < s.queries && !is_interrupted(job); row++) {
         float peak = 0, total = 0;
-        join_row(p, part_at(job, join.batch, s.queries, join.head, row, 0), job->cuts[join.batch].splits, staging,
-                 &peak, &total);
-        write_output(p, &(Results){join.batch, join.head, s.q_start + row, 1, staging, 0, &peak, &total});
+        combine_row(p, partial_at(job, combine.batch, s.queries, combine.head, row, 0), job->cuts[combine.batch].splits,
+                    staging, &peak, &total);
+        write_output(p, &(Results){combine.batch, combine.head, s.q_start + row, 1, staging, 0, &peak, &total});
     }
 }
 

@@ -141,12 +141,12 @@ static void hide_missing_keys(const Panel *panel, const KeyBlock *block, Tile *t
     }
 }
 
-static void raise_peaks(const Panel *panel, const Tile *tile, float *peaks) {
+static void raise_row_max(const Panel *panel, const Tile *tile, float *row_max) {
     int64_t end = (int64_t)length_of(tile->keys) * PANEL_ROWS;
     for (int32_t row = 0; row < panel->rows; row += LANES) {
-        Floats peak = load(peaks + row);
+        Floats peak = load(row_max + row);
         for (int64_t at = row; at < end; at += PANEL_ROWS) peak = larger(load(tile->scores + at), peak);
-        store(peaks + row, peak);
+        store(row_max + row, peak);
     }
 }
 
@@ -154,25 +154,25 @@ static bool is_edge(const Panel *panel, const Tile *tile) {
     return tile->keys.begin < panel->seen_by_all.begin || tile->keys.end > panel->seen_by_all.end;
 }
 
-// Turns dot products into scores. Also raises `peaks`, unless it is NULL, to each row's largest.
-static void apply_options(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float *peaks) {
+// Turns dot products into scores. Also raises `row_max`, unless it is NULL, to each row's largest.
+static void apply_options(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float *row_max) {
     if (p->softcap != 0) cap_scores(p->softcap, panel, tile);
     if (present(&p->alibi)) add_alibi(panel, tile);
     if (present(&p->bias)) add_bias(panel, tile);
     if (is_edge(panel, tile)) apply_ranges(panel, tile);
     if (tile->mixed) apply_mask(panel, tile);
     if (block->any_missing) hide_missing_keys(panel, block, tile);
-    if (peaks) raise_peaks(panel, tile, peaks);
+    if (row_max) raise_row_max(panel, tile, row_max);
 }
 
-// The scores of a loaded block, and their peaks as above.
-static void score_tile(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float *peaks) {
+// The scores of a loaded block, and their row maxima as above.
+static void score_tile(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float *row_max) {
     bool hides = is_edge(panel, tile) || tile->mixed || block->any_missing;
     bool plain = !panel->narrow && !hides && p->softcap == 0 && !present(&p->alibi) && !present(&p->bias);
     KeyRows keys = rows_for(tile->keys, block->k, p->head_size);
     if (panel->narrow) dot_keys_narrow(panel, keys, tile->scores);
-    else dot_keys(panel, keys, panel->q, rest_of_scale(p->scale), tile->scores, plain ? peaks : NULL);
-    if (!plain) apply_options(p, panel, block, tile, peaks);
+    else dot_keys(panel, keys, panel->q, rest_of_scale(p->scale), tile->scores, plain ? row_max : NULL);
+    if (!plain) apply_options(p, panel, block, tile, row_max);
 }
 
 // The generator pairs rows, and keys, that lie 8 apart within a run of 16. A panel need not start where a run does.
@@ -182,8 +182,8 @@ enum { DROPOUT_RUN = 16, DROPOUT_PAIRS = DROPOUT_RUN / 2, DROPOUT_ROWS = PANEL_R
 INLINE void draw_words(RandomPair origin, uint32_t first_row, uint32_t runs, uint32_t key, uint32_t *words) {
     uint32_t early[DROPOUT_ROWS / 2], late[DROPOUT_ROWS / 2];
     for (uint32_t i = 0; i < runs * DROPOUT_PAIRS; i++) {
-        RandomPair patch = dropout_patch(origin, first_row + i + i / DROPOUT_PAIRS * DROPOUT_PAIRS, key);
-        early[i] = patch.x, late[i] = patch.y;
+        RandomPair register_tile = dropout_patch(origin, first_row + i + i / DROPOUT_PAIRS * DROPOUT_PAIRS, key);
+        early[i] = register_tile.x, late[i] = register_tile.y;
     }
     for (size_t run = 0; run < runs; run++, words += DROPOUT_RUN) {
         memcpy(words, early + run * DROPOUT_PAIRS, DROPOUT_PAIRS * sizeof(uint32_t));

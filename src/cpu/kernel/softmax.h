@@ -5,8 +5,8 @@
 #include "cpu/kernel/scores.h"
 
 typedef struct {
-    _Alignas(CACHE_LINE) float peaks[PANEL_ROWS]; // never below -FLT_MAX, so that -inf minus a peak is not NaN
-    float totals[PANEL_ROWS];                     // of exp(score - peak)
+    _Alignas(CACHE_LINE) float row_max[PANEL_ROWS]; // never below -FLT_MAX, so that -inf minus a peak is not NaN
+    float row_sum[PANEL_ROWS];                      // of exp(score - peak)
 } Softmax;
 
 // A sink is a first score that has no value. `sinks` may be absent.
@@ -19,24 +19,24 @@ static void start_softmax(Softmax *rows, const Panel *panel, const View *sinks) 
     }
     for (int32_t row = 0; row < PANEL_ROWS; row += LANES) {
         Floats sink = load(scores + row), peak = larger(sink, splat(-FLT_MAX));
-        store(rows->peaks + row, peak);
-        store(rows->totals + row, exponential(sink - peak));
+        store(rows->row_max + row, peak);
+        store(rows->row_sum + row, exponential(sink - peak));
     }
 }
 
-// Turns the scores into weights under the new peaks, and sets the factors that bring earlier sums under them too.
-static void weigh_scores(Softmax *rows, const Panel *panel, Tile *tile, const float *peaks, float *factors) {
+// Turns the scores into weights under the new row maxima, and sets the factors that bring earlier sums under them too.
+static void weigh_scores(Softmax *rows, const Panel *panel, Tile *tile, const float *row_max, float *factors) {
     for (int32_t row = 0; row < panel->rows; row += LANES) {
-        Floats peak = load(peaks + row), total = splat(0);
+        Floats peak = load(row_max + row), total = splat(0);
         FOR_KEYS_WITH_BACKLOG(panel, tile, row) {
             Floats weight = exponential(load(tile->scores + at) - peak);
             store(tile->scores + at, weight);
             total += weight;
         }
-        Floats factor = exponential(load(rows->peaks + row) - peak);
+        Floats factor = exponential(load(rows->row_max + row) - peak);
         store(factors + row, factor);
-        store(rows->totals + row, multiply_add(load(rows->totals + row), factor, total));
-        store(rows->peaks + row, peak);
+        store(rows->row_sum + row, multiply_add(load(rows->row_sum + row), factor, total));
+        store(rows->row_max + row, peak);
     }
 }
 
@@ -54,10 +54,10 @@ static void unfold(const Fold *fold, const Panel *panel, Softmax *rows, float *s
     if (!fold->used) return;
     _Alignas(CACHE_LINE) float factors[PANEL_ROWS];
     for (int32_t row = 0; row < PANEL_ROWS; row += LANES) {
-        Floats factor = rows ? exponential(load(fold->rows.peaks + row) - load(rows->peaks + row)) : splat(1);
+        Floats factor = rows ? exponential(load(fold->rows.row_max + row) - load(rows->row_max + row)) : splat(1);
         store(factors + row, factor);
         if (rows)
-            store(rows->totals + row, multiply_add(load(fold->rows.totals + row), factor, load(rows->totals + row)));
+            store(rows->row_sum + row, multiply_add(load(fold->rows.row_sum + row), factor, load(rows->row_sum + row)));
     }
     bool by_row = rows && panel->narrow;
     int64_t pitch = by_row ? narrow_pitch(columns) : PANEL_ROWS;
@@ -75,7 +75,7 @@ static void fold_segment(Fold *fold, const Panel *panel, Softmax *rows, float *s
     memcpy(fold->sums, sums, (size_t)count * sizeof(float));
     clear_floats(sums, count);
     fold->used = true;
-    if (rows) fold->rows = *rows, clear_floats(rows->totals, PANEL_ROWS);
+    if (rows) fold->rows = *rows, clear_floats(rows->row_sum, PANEL_ROWS);
 }
 
 #endif

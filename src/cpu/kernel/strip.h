@@ -5,14 +5,14 @@
 
 #include "cpu/kernel/rows.h"
 
-enum { STRIP_KEYS = 16, STRIP_PATCH_ROWS = 4, STRIP_PATCH_VECTORS = 4 };
+enum { STRIP_KEYS = 16, STRIP_REGISTER_ROWS = 4, STRIP_REGISTER_VECTORS = 4 };
 
 _Static_assert(STRIP_KEYS % LANES == 0 && BLOCK_KEYS % STRIP_KEYS == 0, "a patch of scores never leaves its tile");
 
-// Rows to prefetch, in the order of memory. Each patch takes a few.
+// Rows to prefetch, in the order of memory. Each register tile takes a few.
 typedef struct {
     const char *const *next, *const *end;
-    int32_t bytes, per_patch;
+    int32_t bytes, per_register_tile;
 } Queue;
 
 // A few keys or values of one head, with dense columns.
@@ -50,18 +50,18 @@ INLINE Floats sum_each(Floats vectors[LANES]) {
     return vectors[0];
 }
 
-// A patch has LANES scores. `type` and `rows` are constants wherever this is inlined.
+// A register tile has LANES scores. `type` and `rows` are constants wherever this is inlined.
 INLINE void dot_patches(const Strip *s, int32_t type, int64_t row, int32_t rows) {
     const int32_t keys = LANES / rows;
     const int64_t columns = s->columns, bytes = type_bytes(type);
     for (int64_t first = 0; first < s->count; first += keys) {
-        fetch_rows(s->queue, s->queue->per_patch);
+        fetch_rows(s->queue, s->queue->per_register_tile);
         Floats sums[LANES];
         UNROLLED for (int32_t i = 0; i < LANES; i++) sums[i] = splat(0);
         const float *q = s->rows + row * columns;
         UNROLLED_BY_2 for (int64_t at = s->offset, end = at + columns * bytes; at < end;
                            at += LANES * bytes, q += LANES) {
-            Floats queries[STRIP_PATCH_ROWS];
+            Floats queries[STRIP_REGISTER_ROWS];
             UNROLLED for (int32_t r = 0; r < rows; r++) queries[r] = in_register(load(q + r * columns));
             UNROLLED for (int32_t k = 0; k < keys; k++) {
                 Floats key = load_as(type, s->keys[first + k] + at);
@@ -78,17 +78,18 @@ INLINE void dot_patches(const Strip *s, int32_t type, int64_t row, int32_t rows)
     }
 }
 
-INLINE void sum_patch(const Strip *s, int32_t type, int64_t row, int32_t rows, int64_t column, int32_t vectors) {
-    fetch_rows(s->queue, s->queue->per_patch);
+INLINE void sum_register_tile(const Strip *s, int32_t type, int64_t row, int32_t rows, int64_t column,
+                              int32_t vectors) {
+    fetch_rows(s->queue, s->queue->per_register_tile);
     const int64_t columns = s->columns, bytes = type_bytes(type), at = s->offset + column * bytes;
     float *out = s->rows + row * columns + column;
-    Floats sums[STRIP_PATCH_ROWS][STRIP_PATCH_VECTORS];
+    Floats sums[STRIP_REGISTER_ROWS][STRIP_REGISTER_VECTORS];
     UNROLLED for (int32_t r = 0; r < rows; r++) {
         UNROLLED for (int64_t v = 0; v < vectors; v++) sums[r][v] = load(out + r * columns + v * LANES);
     }
     const float *weights = s->tile + row;
     UNROLLED_BY_2 for (int32_t key = 0; key < s->count; key++, weights += PANEL_ROWS) {
-        Floats values[STRIP_PATCH_VECTORS];
+        Floats values[STRIP_REGISTER_VECTORS];
         UNROLLED for (int64_t v = 0; v < vectors; v++) values[v] = load_as(type, s->keys[key] + at + v * LANES * bytes);
         UNROLLED for (int32_t r = 0; r < rows; r++) {
             Floats weight = splat(weights[r]);
@@ -100,16 +101,16 @@ INLINE void sum_patch(const Strip *s, int32_t type, int64_t row, int32_t rows, i
     }
 }
 
-INLINE int32_t sum_patch_vectors(int32_t rows) {
-    return rows == STRIP_PATCH_ROWS ? (int32_t)PATCH_VECTORS : STRIP_PATCH_VECTORS;
+INLINE int32_t sum_register_vectors(int32_t rows) {
+    return rows == STRIP_REGISTER_ROWS ? (int32_t)REGISTER_VECTORS : STRIP_REGISTER_VECTORS;
 }
 
 INLINE void sum_patches(const Strip *s, int32_t type, int64_t row, int32_t rows) {
-    const int32_t vectors = sum_patch_vectors(rows);
+    const int32_t vectors = sum_register_vectors(rows);
     int32_t column = 0;
     for (; column + vectors * LANES <= s->columns; column += vectors * LANES)
-        sum_patch(s, type, row, rows, column, vectors);
-    for (; column < s->columns; column += LANES) sum_patch(s, type, row, rows, column, 1);
+        sum_register_tile(s, type, row, rows, column, vectors);
+    for (; column < s->columns; column += LANES) sum_register_tile(s, type, row, rows, column, 1);
 }
 
 typedef enum {
@@ -124,8 +125,8 @@ INLINE void multiply_rows(const Strip *s, StripProduct product, int32_t type, in
 
 INLINE void multiply_strip_as(const Strip *s, StripProduct product, int32_t type) {
     int32_t row = 0;
-    for (; row + STRIP_PATCH_ROWS <= s->row_count; row += STRIP_PATCH_ROWS)
-        multiply_rows(s, product, type, row, STRIP_PATCH_ROWS);
+    for (; row + STRIP_REGISTER_ROWS <= s->row_count; row += STRIP_REGISTER_ROWS)
+        multiply_rows(s, product, type, row, STRIP_REGISTER_ROWS);
     if (s->row_count & 2) multiply_rows(s, product, type, row, 2);
     if (s->row_count & 1) multiply_rows(s, product, type, s->row_count - 1, 1);
 }
@@ -141,11 +142,11 @@ static __attribute__((noinline)) void multiply_narrow(const Strip *strip, StripP
     strip->queue->next = queue.next;
 }
 
-// The rows to fetch with each patch, so that a strip's product fetches about as many as it reads.
-static int32_t rows_per_patch(StripProduct product, int32_t rows, int32_t columns) {
+// The rows to fetch with each register tile, so that a strip's product fetches about as many as it reads.
+static int32_t rows_per_register_tile(StripProduct product, int32_t rows, int32_t columns) {
     int32_t patches = 0;
-    for (int32_t size = STRIP_PATCH_ROWS; size > 0; rows %= size, size /= 2) {
-        int32_t across = (int32_t)ceil_div(columns, (int64_t)sum_patch_vectors(size) * LANES);
+    for (int32_t size = STRIP_REGISTER_ROWS; size > 0; rows %= size, size /= 2) {
+        int32_t across = (int32_t)ceil_div(columns, (int64_t)sum_register_vectors(size) * LANES);
         patches += rows / size * (product == DOT_KEYS ? STRIP_KEYS * size / LANES : across);
     }
     return (int32_t)ceil_div(STRIP_KEYS, max32(patches, 1));

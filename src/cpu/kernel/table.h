@@ -22,8 +22,8 @@ static int64_t scratch_bytes(const Job *job) {
     {                                                                                                                  \
         .name = (isa_name), .panel_rows = PANEL_ROWS, .block_keys = BLOCK_KEYS, .operations_per_cycle = (per_cycle),   \
         .scratch_bytes = scratch_bytes, .forward_item = forward_item, .backward_task = backward_task,                  \
-        .bias_gradient_patch = bias_gradient_patch, .count_bias_patches = count_bias_patches, .load_rows = load_rows,  \
-        .store_rows = store_rows,                                                                                      \
+        .bias_gradient_region = bias_gradient_region, .count_bias_regions = count_bias_regions,                        \
+        .load_rows = load_rows, .store_rows = store_rows,                                                              \
     }
 
 #endif

@@ -1,11 +1,12 @@
 // Vectors of LANES elements. The headers in this folder are compiled once for each file in isa/, which defines the
 // functions declared below, and these constants:
 //   LANES                      floats in a vector
-//   PATCH_ROWS, PATCH_VECTORS  the part of a matrix product that stays in vector registers
+//   REGISTER_ROWS, REGISTER_VECTORS  the part of a matrix product that stays in vector registers
 //   PAIRED                     products read pairs of bfloat16, not floats
 //   DEPTH_STEP                 a product's depth is a multiple of this
 //   PANEL_ROWS, BLOCK_KEYS     a tile of scores
-// That file also includes one form of operands, floats.h or pairs.h, and one form of products, patches.h or amx.h.
+// That file also includes one form of operands, floats.h or pairs.h, and one form of products, register_tiles.h or
+// amx.h.
 #ifndef EXA_CPU_KERNEL_VECTOR_H
 #define EXA_CPU_KERNEL_VECTOR_H
 

@@ -1,4 +1,4 @@
-// Who sums what of the bias's gradient. A block of four warps owns a tile of it, and sums dS over whatever that tile
+// Who sums what of the bias's gradient. A CTA of four warps owns a tile of it, and sums dS over whatever that tile
 // was broadcast to, in a fixed order.
 #pragma once
 
@@ -7,36 +7,36 @@
 typedef float BiasSums[BIAS_TILE][BIAS_TILE + 1];
 
 // A bias of -inf hides even a NaN.
-INLINE void hide_by_bias(const Work *work, Corner at, const Early *early, Bits *visible) {
+INLINE void hide_by_bias(const Params *params, Corner at, const Early *early, Bits *visible) {
     float bias[SCORES] = {0};
-    add_bias(work, at, early, bias);
+    add_bias(params, at, early, bias);
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
         if (bias[i] == -INFINITY) visible->line[line_of(i)] &= ~(1U << bit_of(i));
 }
 
-INLINE void add_tile(const Work *work, Corner tile, Loads *loads, float *sums) {
+INLINE void add_tile(const Params *params, Corner tile, Loads *loads, float *sums) {
     float s[SCORES], dp[SCORES], lse[2], delta[2];
     Corner at = my_fragment(tile);
     Early early;
-    load_score_tile(work, tile, loads, true);
-    load_statistics(work, at, lse, delta);
-    Bits visible = visible_bits(&work->problem, at, true);
-    start_early(work, at, &early);
-    multiply_score_tile(work, tile, loads, s, dp);
-    subtract_delta(work, &early, dp, delta);
-    cap_products(work, s); // the bias is added after the soft cap, so its slope stays out
-    finish_scores(work, at, &early, s);
-    subtract_shifts(work, at, &early, s);
-    recompute_weights(work, s, lse);
+    load_score_tile(params, tile, loads, true);
+    load_statistics(params, at, lse, delta);
+    Bits visible = visible_bits(&params->problem, at, true);
+    start_early(params, at, &early);
+    multiply_score_tile(params, tile, loads, s, dp);
+    subtract_delta(params, &early, dp, delta);
+    cap_products(params, s); // the bias is added after the soft cap, so its slope stays out
+    finish_scores(params, at, &early, s);
+    subtract_shifts(params, at, &early, s);
+    recompute_weights(params, s, lse);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] *= dp[i];
-    if (RARELY(may_be_lost(s, SCORES))) hide_by_bias(work, at, &early, &visible);
+    if (RARELY(may_be_lost(s, SCORES))) hide_by_bias(params, at, &early, &visible);
     __syncwarp();
     UNROLLED_FOR (int i = 0; i < SCORES; i++) sums[i] += is_set(visible, i) ? s[i] : 0;
 }
 
 // `extent` is the tile's rows and keys in d_bias, where an axis of size 1 takes the sum along it.
-INLINE void store_sums(const Work *work, int64_t corner, const int *extent, const float *sums, BiasSums room) {
-    const Problem *p = &work->problem;
+INLINE void store_sums(const Params *params, int64_t corner, const int *extent, const float *sums, BiasSums room) {
+    const Problem *p = &params->problem;
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
         room[threadIdx.x / 32 * 16 + first_row() + row_of(i)][first_key() + key_of(i)] = sums[i];
     __syncthreads();
@@ -46,7 +46,7 @@ INLINE void store_sums(const Work *work, int64_t corner, const int *extent, cons
         float total = 0;
         for (int i = 0; i < rows; i++)
             for (int j = 0; j < keys; j++) total += room[row + i][key + j];
-        store_float(&p->d_bias, corner + index_of(&p->d_bias, 0, 0, row, key), __fdividef(total, work->scoring.gain));
+        store_float(&p->d_bias, corner + index_of(&p->d_bias, 0, 0, row, key), __fdividef(total, params->scoring.gain));
     }
 }
 
@@ -56,8 +56,8 @@ INLINE Range one_or_all(bool all, int one, int count) {
 }
 
 // `room` is shared memory, which is still being read on return.
-INLINE void own_tile(const Work *work, int64_t tile, Loads *loads, BiasSums room) {
-    const Problem *p = &work->problem;
+INLINE void own_tile(const Params *params, int64_t tile, Loads *loads, BiasSums room) {
+    const Problem *p = &params->problem;
     const int32_t *shape = p->d_bias_shape;
     int across = (int)ceil_div(shape[COLUMN], BIAS_TILE), down = (int)bias_row_tiles(p);
     int key_tile = tile % across, row_tile = tile / across % down;
@@ -65,9 +65,9 @@ INLINE void own_tile(const Work *work, int64_t tile, Loads *loads, BiasSums room
     int q_start = 0, rows = shape[ROW];
     bool one_sequence = p->packed ? shape[ROW] > 1 : shape[BATCH] > 1;
     if (p->packed && one_sequence) {
-        batch = sequence_of_slot(p, row_tile, BIAS_TILE);
+        batch = sequence_of_row_block(p, row_tile, BIAS_TILE);
         Sequence s = sequence_at(p, batch);
-        row_tile -= first_slot(p, batch, s.q_start, BIAS_TILE), q_start = s.q_start, rows = s.queries;
+        row_tile -= first_row_block(p, batch, s.q_start, BIAS_TILE), q_start = s.q_start, rows = s.queries;
     }
     int extent[2] = {min(rows - row_tile * BIAS_TILE, BIAS_TILE), min(shape[COLUMN] - key_tile * BIAS_TILE, BIAS_TILE)};
     if (row_tile < 0 || extent[0] <= 0) return;
@@ -81,10 +81,10 @@ INLINE void own_tile(const Work *work, int64_t tile, Loads *loads, BiasSums room
         for (int h = heads.begin; h < heads.end; h++)
             for (int i = row_tiles.begin; i < row_tiles.end; i++)
                 for (int j = key_tiles.begin; j < key_tiles.end; j++) {
-                    Corner at = {&s, b, h, i * BIAS_TILE, j * BIAS_TILE, origin_of(work, b, h)};
-                    if (uniform(sees_anything(p, at))) add_tile(work, at, loads, sums);
+                    Corner at = {&s, b, h, i * BIAS_TILE, j * BIAS_TILE, origin_of(params, b, h)};
+                    if (uniform(sees_anything(p, at))) add_tile(params, at, loads, sums);
                 }
     }
-    store_sums(work, index_of(&p->d_bias, batch, head, q_start + row_tile * BIAS_TILE, key_tile * BIAS_TILE), extent,
+    store_sums(params, index_of(&p->d_bias, batch, head, q_start + row_tile * BIAS_TILE, key_tile * BIAS_TILE), extent,
                sums, room);
 }

@@ -8,9 +8,9 @@
 
 // The end of a row's softmax.
 
-// What a part of a row counts for, when parts with other references are joined.
-INLINE float weight_below(const Work *work, float reference, float top) {
-    return reference == top ? 1 : fast_exp2((reference - top) * work->scoring.unit_log2);
+// What a part of a row counts for, when parts with other references are combined.
+INLINE float weight_below(const Params *params, float reference, float top) {
+    return reference == top ? 1 : fast_exp2((reference - top) * params->scoring.unit_log2);
 }
 
 // Adds one more score to a finished row. Returns the share of the weight that its keys keep.
@@ -23,21 +23,21 @@ INLINE float add_sink(float sink, float *lse) {
 }
 
 // Gives the rows' LSE, and what their sums of weighted values must be multiplied by.
-INLINE void finish_rows_of_head(const Work *work, int head, int count, const float *references, const float *sums,
+INLINE void finish_rows_of_head(const Params *params, int head, int count, const float *references, const float *sums,
                                 float *factors, float *lses) {
-    const View *sinks = &work->problem.sinks;
+    const View *sinks = &params->problem.sinks;
     UNROLLED_FOR (int r = 0; r < count; r++) {
-        factors[r] = sums[r] == 0 ? 0 : __fdividef(work->problem.dropout_gain, sums[r]);
-        lses[r] = fmaf(references[r], work->scoring.unit, __logf(sums[r]));
+        factors[r] = sums[r] == 0 ? 0 : __fdividef(params->problem.dropout_gain, sums[r]);
+        lses[r] = fmaf(references[r], params->scoring.unit, __logf(sums[r]));
     }
     if (!RARELY(present(sinks))) return;
     float sink = load_float(sinks, index_of(sinks, 0, head, 0, 0));
     UNROLLED_FOR (int r = 0; r < count; r++) factors[r] *= add_sink(sink, &lses[r]);
 }
 
-INLINE float finish_row(const Work *work, int head, float reference, float sum, float *lse) {
+INLINE float finish_row(const Params *params, int head, float reference, float sum, float *lse) {
     float factor;
-    finish_rows_of_head(work, head, 1, &reference, &sum, &factor, lse);
+    finish_rows_of_head(params, head, 1, &reference, &sum, &factor, lse);
     return factor;
 }
 
@@ -45,9 +45,10 @@ INLINE void store_lse(const Problem *p, int batch, int head, int token, float ls
     if (present(&p->lse)) ((float *)p->lse.data)[index_of(&p->lse, batch, head, token, 0)] = lse;
 }
 
-// Stands in for both where a tile is split: its parts are finished when they are joined.
-INLINE float keep_part(const Work *work, int batch, int room, int token, bool writes, float reference, float sum) {
-    const View *statistics = &work->schedule.parts[1];
+// Stands in for both where a tile is split: its parts are finished when they are combined.
+INLINE float keep_partial(const Params *params, int batch, int room, int token, bool writes, float reference,
+                          float sum) {
+    const View *statistics = &params->schedule.partials[1];
     if (writes) *(float2 *)((float *)statistics->data + index_of(statistics, batch, room, token, 0)) = {reference, sum};
     return 1;
 }
@@ -86,13 +87,14 @@ INLINE bool may_be_lost(const float *x, int count) {
 }
 
 // A row whose sum of weights is NaN has seen a NaN, unless a bias of -inf was to hide it.
-INLINE bool may_be_rescued(const Work *work, float sum) { return !isnan(sum) || present(&work->problem.bias); }
+INLINE bool may_be_rescued(const Params *params, float sum) { return !isnan(sum) || present(&params->problem.bias); }
 
 // A whole warp calls it, once its stores of these columns can be read.
-INLINE void rescue_row(const Work *work, const Sequence *s, int batch, int head, int row, Range columns) {
-    const Problem *p = &work->problem;
-    const int32_t *loose = work->loose_columns;
-    Rescue rescue = {p, s, batch, loose[0] ? loose[0] : p->head_size, loose[1] ? loose[1] : p->value_size};
+INLINE void rescue_row(const Params *params, const Sequence *s, int batch, int head, int row, Range columns) {
+    const Problem *p = &params->problem;
+    const int32_t *unaligned = params->unaligned_columns;
+    Rescue rescue = {p, s, batch, unaligned[0] ? unaligned[0] : p->head_size,
+                     unaligned[1] ? unaligned[1] : p->value_size};
     __syncwarp();
     // L1 may hold what was there before. Volatile loads would cost the whole kernel its uniform registers.
     __threadfence();
@@ -101,6 +103,6 @@ INLINE void rescue_row(const Work *work, const Sequence *s, int batch, int head,
 }
 
 // A backward kernel leaves them to a later one.
-INLINE void note_lost_gradients(const Work *work, const float *x, int count) {
-    if (may_be_lost(x, count)) work->slots.signals->lost = 1;
+INLINE void note_lost_gradients(const Params *params, const float *x, int count) {
+    if (may_be_lost(x, count)) params->row_blocks.signals->lost = 1;
 }

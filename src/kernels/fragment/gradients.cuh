@@ -27,84 +27,85 @@ INLINE float statistic_of(const float *mine, int i) {
 }
 
 // The first of its sequence and head.
-INLINE int64_t slot_of_corner(const Work *work, Corner at) {
-    const Slots *slots = &work->slots;
-    return (int64_t)at.head * slots->slots_per_head +
-           first_slot(&work->problem, at.batch, at.sequence->q_start, slots->rows);
+INLINE int64_t row_block_of_corner(const Params *params, Corner at) {
+    const RowBlocks *row_blocks = &params->row_blocks;
+    return (int64_t)at.head * row_blocks->row_blocks_per_head +
+           first_row_block(&params->problem, at.batch, at.sequence->q_start, row_blocks->rows);
 }
 
 // With queries down: fetches the LSE and delta of this thread's rows. Rows past the end get no weight.
-INLINE void load_statistics(const Work *work, Corner at, float *lse, float *delta) {
-    const Slots *slots = &work->slots;
-    int64_t first = slot_of_corner(work, at);
+INLINE void load_statistics(const Params *params, Corner at, float *lse, float *delta) {
+    const RowBlocks *row_blocks = &params->row_blocks;
+    int64_t first = row_block_of_corner(params, at);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         uint32_t row = at.row + first_line() + 8 * r;
-        const float *mine = slots->statistics + (first + row / slots->rows) * 2 * slots->rows + row % slots->rows;
+        const float *mine =
+            row_blocks->statistics + (first + row / row_blocks->rows) * 2 * row_blocks->rows + row % row_blocks->rows;
         bool exists = (int)row < at.sequence->queries;
-        lse[r] = exists ? mine[0] : INFINITY, delta[r] = exists ? mine[slots->rows] : 0;
+        lse[r] = exists ? mine[0] : INFINITY, delta[r] = exists ? mine[row_blocks->rows] : 0;
     }
 }
 
-INLINE void recompute_weights(const Work *work, float *s, const float *lse) {
+INLINE void recompute_weights(const Params *params, float *s, const float *lse) {
     const float *mine = my_statistics(lse);
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
         s[i] = fast_exp2((int)TYPE == EXA_FLOAT32 ? (s[i] - statistic_of(mine, i)) * LOG2_E
-                                                  : fmaf(s[i], work->scoring.unit_log2, -statistic_of(mine, i)));
+                                                  : fmaf(s[i], params->scoring.unit_log2, -statistic_of(mine, i)));
     pin(s, SCORES);
 }
 
 // What needs only the products, and so can run under the one for dP. A soft cap's slope needs its tanh until later.
-INLINE void start_gradients(const Work *work, Corner at, Early *early, float *s, const float *lse) {
-    if (MAY_CAP) cap_products(work, s);
-    else recompute_weights(work, s, lse);
-    if (MAY_DROP && !GENERAL) early->survivors = survivor_bits(&work->problem, at);
+INLINE void start_gradients(const Params *params, Corner at, Early *early, float *s, const float *lse) {
+    if (MAY_CAP) cap_products(params, s);
+    else recompute_weights(params, s, lse);
+    if (MAY_DROP && !GENERAL) early->survivors = survivor_bits(&params->problem, at);
 }
 
-INLINE void subtract_delta(const Work *work, const Early *early, float *dp, const float *delta) {
+INLINE void subtract_delta(const Params *params, const Early *early, float *dp, const float *delta) {
     const float *mine = my_statistics(delta);
-    if (has_dropout(work)) {
+    if (has_dropout(params)) {
         UNROLLED_FOR (int i = 0; i < SCORES; i++)
-            dp[i] = is_set(early->survivors, i) ? dp[i] * work->problem.dropout_gain : 0;
+            dp[i] = is_set(early->survivors, i) ? dp[i] * params->problem.dropout_gain : 0;
         pin(dp, SCORES);
     }
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
-        dp[i] = fmaf(dp[i], (int)TYPE == EXA_FLOAT16 ? work->scoring.gain : 1, -statistic_of(mine, i));
+        dp[i] = fmaf(dp[i], (int)TYPE == EXA_FLOAT16 ? params->scoring.gain : 1, -statistic_of(mine, i));
 }
 
 // A row's shift, where its LSE was too coarse to be subtracted in one piece.
-INLINE void subtract_shifts(const Work *work, Corner at, const Early *early, float *s) {
+INLINE void subtract_shifts(const Params *params, Corner at, const Early *early, float *s) {
     if (!GENERAL || !RARELY(early->shifted)) return;
-    const Slots *slots = &work->slots;
+    const RowBlocks *row_blocks = &params->row_blocks;
     int row = at.row + first_row(), rows = at.sequence->queries - row;
-    const RowRecord *records = work->problem.records + slot_of_corner(work, at) * slots->rows + row;
+    const RowRecord *records = params->problem.records + row_block_of_corner(params, at) * row_blocks->rows + row;
     UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] -= row_of(i) < rows ? records[row_of(i)].lse.shift : 0;
     pin(s, SCORES);
 }
 
 // Leaves `dp` multiplied by the derivative of the weights, and in `s` the weights that reached the values, less the
 // dropout's gain.
-INLINE void weigh_gradients(const Work *work, Corner at, const Early *early, bool edge, Bits visible, float *s,
+INLINE void weigh_gradients(const Params *params, Corner at, const Early *early, bool edge, Bits visible, float *s,
                             float *dp, const float *lse) {
-    if (has_cap(work))
+    if (has_cap(params))
         UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= fmaf(-s[i], s[i], 1);
-    finish_scores(work, at, early, s);
-    subtract_shifts(work, at, early, s);
-    if (MAY_CAP) recompute_weights(work, s, lse);
+    finish_scores(params, at, early, s);
+    subtract_shifts(params, at, early, s);
+    if (MAY_CAP) recompute_weights(params, s, lse);
     if (edge) {
         replace_unset(s, visible, 0);
         if (MAY_CAP) replace_unset(dp, visible, 0); // the soft cap's slope may have brought a hidden key's NaN
         pin(s, SCORES);
     }
     UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= s[i];
-    if (has_dropout(work)) {
+    if (has_dropout(params)) {
         replace_unset(s, early->survivors, 0);
         pin(s, SCORES);
     }
 }
 
 // Leaves dS in `dp`.
-INLINE void finish_gradients(const Work *work, Corner at, const Early *early, bool edge, Bits visible, float *s,
+INLINE void finish_gradients(const Params *params, Corner at, const Early *early, bool edge, Bits visible, float *s,
                              float *dp, const float *lse, const float *delta) {
-    subtract_delta(work, early, dp, delta);
-    weigh_gradients(work, at, early, edge, visible, s, dp, lse);
+    subtract_delta(params, early, dp, delta);
+    weigh_gradients(params, at, early, edge, visible, s, dp, lse);
 }

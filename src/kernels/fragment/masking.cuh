@@ -78,10 +78,10 @@ INLINE Bits visible_bits(const Problem *p, Corner at, bool edge) {
     return bits;
 }
 
-INLINE bool has_dropout(const Work *work) { return MAY_DROP && (!GENERAL || work->problem.dropout_threshold); }
+INLINE bool has_dropout(const Params *params) { return MAY_DROP && (!GENERAL || params->problem.dropout_threshold); }
 
-INLINE RandomPair origin_of(const Work *work, int batch, int head) {
-    return has_dropout(work) && !PACKS_HEADS ? dropout_origin(&work->problem, batch, head) : RandomPair{};
+INLINE RandomPair origin_of(const Params *params, int batch, int head) {
+    return has_dropout(params) && !PACKED_GQA ? dropout_origin(&params->problem, batch, head) : RandomPair{};
 }
 
 // Neighbouring lines belong to different heads, so they share no patch.
@@ -110,7 +110,7 @@ INLINE void draw_survivors(const Problem *p, Corner at, bool *survives) {
 // Where it follows the exponentials with no branch between, its integer work runs in their shadow.
 INLINE void drop_weights(const Problem *p, Corner at, float *weights) {
     bool survives[SCORES];
-    if (PACKS_HEADS) draw_packed_survivors(p, at, survives);
+    if (PACKED_GQA) draw_packed_survivors(p, at, survives);
     else draw_survivors(p, at, survives);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) weights[i] = survives[i] ? weights[i] : 0;
     pin(weights, SCORES);

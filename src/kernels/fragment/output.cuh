@@ -4,13 +4,13 @@
 #include "kernels/fragment/softmax.cuh"
 #include "kernels/scheduler/claims.cuh"
 
-// `line` counts within the item.
-INLINE int head_of_line(const Work *work, const Item *item, uint32_t line) {
-    return PACKS_HEADS ? item->head * work->group + (item->first + line) % work->group : item->head;
+// `line` counts within the work tile.
+INLINE int head_of_line(const Params *params, const WorkTile *work_tile, uint32_t line) {
+    return PACKED_GQA ? work_tile->head * params->group + (work_tile->first + line) % params->group : work_tile->head;
 }
 
-INLINE int row_of_line(const Work *work, const Item *item, uint32_t line) {
-    return PACKS_HEADS ? (item->first + line) / work->group : item->first + line;
+INLINE int row_of_line(const Params *params, const WorkTile *work_tile, uint32_t line) {
+    return PACKED_GQA ? (work_tile->first + line) / params->group : work_tile->first + line;
 }
 
 // Of one line's pairs in 32 columns, which are `x[0]`, `x[4]`, ... Lanes trade them until each has eight in a row.
@@ -25,16 +25,17 @@ INLINE uint2 trade_rests(const float *x, int count, float factor) {
     return me & 2 ? make_uint2(other, own) : make_uint2(own, other);
 }
 
-// The fragment starts at the item's `line`, and has `width` columns from `column`.
-INLINE void store_rest(const Work *work, const Item *item, int line, int column, const float *x, int width,
+// The fragment starts at the work tile's `line`, and has `width` columns from `column`.
+INLINE void store_rest(const Params *params, const WorkTile *work_tile, int line, int column, const float *x, int width,
                        const float *factor) {
-    const Problem *p = &work->problem;
+    const Problem *p = &params->problem;
     column += lane() % 4 * 8, line = opaque(line);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
-        int mine = line + first_line() + 8 * r, row = row_of_line(work, item, mine);
-        int columns = row < item->sequence.queries ? p->value_size - column : 0;
+        int mine = line + first_line() + 8 * r, row = row_of_line(params, work_tile, mine);
+        int columns = row < work_tile->sequence.queries ? p->value_size - column : 0;
         char *to = p->out_rest.data + column +
-                   index_of(&p->out_rest, item->batch, head_of_line(work, item, mine), item->sequence.q_start + row, 0);
+                   index_of(&p->out_rest, work_tile->batch, head_of_line(params, work_tile, mine),
+                            work_tile->sequence.q_start + row, 0);
         float own = __shfl_sync(ALL_LANES, factor[r], lane()); // or the store's products are held in registers for this
         UNROLLED_FOR (int done = 0; done < width; done += 32) {
             uint2 rests = trade_rests(x + done / 2 + 2 * r, (width - done) / 2, own);
@@ -45,13 +46,13 @@ INLINE void store_rest(const Work *work, const Item *item, int line, int column,
 }
 
 // Whether some thread of the warp wants a rescue. `sums` stand for those of its two lines' weights.
-INLINE bool needs_rescue(const Work *work, const float *x, int count, const float *sums) {
-    return __any_sync(ALL_LANES, may_be_lost(x, count) && may_be_rescued(work, fmaxf(sums[0], sums[1])));
+INLINE bool needs_rescue(const Params *params, const float *x, int count, const float *sums) {
+    return __any_sync(ALL_LANES, may_be_lost(x, count) && may_be_rescued(params, fmaxf(sums[0], sums[1])));
 }
 
-INLINE void rescue_lines(const Work *work, const Item *item, Range lines, Range columns) {
+INLINE void rescue_lines(const Params *params, const WorkTile *work_tile, Range lines, Range columns) {
     ROLLED_FOR (int line = lines.begin;
-                agreed(line < lines.end && row_of_line(work, item, line) < item->sequence.queries); line++)
-        rescue_row(work, &item->sequence, item->batch, head_of_line(work, item, line), row_of_line(work, item, line),
-                   columns);
+                agreed(line < lines.end && row_of_line(params, work_tile, line) < work_tile->sequence.queries); line++)
+        rescue_row(params, &work_tile->sequence, work_tile->batch, head_of_line(params, work_tile, line),
+                   row_of_line(params, work_tile, line), columns);
 }

@@ -7,16 +7,16 @@
 #include "kernels/fragment/score_tiles.cuh"
 #include "kernels/fragment/softmax.cuh"
 
-INLINE void count_tile(const Work *work, Corner tile, Loads *loads, float *top, double *sum) {
+INLINE void count_tile(const Params *params, Corner tile, Loads *loads, float *top, double *sum) {
     float s[SCORES];
     Corner at = my_fragment(tile);
     Early early;
-    load_score_tile(work, tile, loads, false);
-    Bits visible = visible_bits(&work->problem, at, true);
-    start_early(work, at, &early);
-    multiply_score_tile(work, tile, loads, s, NULL);
-    cap_products(work, s);
-    finish_scores(work, at, &early, s);
+    load_score_tile(params, tile, loads, false);
+    Bits visible = visible_bits(&params->problem, at, true);
+    start_early(params, at, &early);
+    multiply_score_tile(params, tile, loads, s, NULL);
+    cap_products(params, s);
+    finish_scores(params, at, &early, s);
     replace_unset(s, visible, -INFINITY);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         float before = top[r], added = 0;
@@ -27,27 +27,31 @@ INLINE void count_tile(const Work *work, Corner tile, Loads *loads, float *top, 
     }
 }
 
-// The tiles are numbered as the slots' rows are.
-INLINE float *statistics_of_tile(const Slots *slots, int64_t tile) {
-    int per_slot = slots->rows / BIAS_TILE;
-    return slots->statistics + (tile + (tile - tile % per_slot)) * BIAS_TILE;
+// The tiles are numbered as the row blocks' rows are.
+INLINE float *statistics_of_tile(const RowBlocks *row_blocks, int64_t tile) {
+    int per_row_block = row_blocks->rows / BIAS_TILE;
+    return row_blocks->statistics + (tile + (tile - tile % per_row_block)) * BIAS_TILE;
 }
 
-INLINE void recount_rows(const Work *work, uint32_t tile, Loads *loads) {
-    const Problem *p = &work->problem;
-    const Slots *slots = &work->slots;
-    uint32_t per_slot = slots->rows / BIAS_TILE, slot = tile / per_slot % slots->slots_per_head;
-    int head = tile / per_slot / slots->slots_per_head, batch = sequence_of_slot(p, slot, slots->rows);
+INLINE void recount_rows(const Params *params, uint32_t tile, Loads *loads) {
+    const Problem *p = &params->problem;
+    const RowBlocks *row_blocks = &params->row_blocks;
+    uint32_t per_row_block = row_blocks->rows / BIAS_TILE,
+             row_block = tile / per_row_block % row_blocks->row_blocks_per_head;
+    int head = tile / per_row_block / row_blocks->row_blocks_per_head,
+        batch = sequence_of_row_block(p, row_block, row_blocks->rows);
     Sequence s = sequence_at(p, batch);
     Corner at = {&s, batch, head};
-    at.row = ((slot - first_slot(p, batch, s.q_start, slots->rows)) * per_slot + tile % per_slot) * BIAS_TILE;
+    at.row =
+        ((row_block - first_row_block(p, batch, s.q_start, row_blocks->rows)) * per_row_block + tile % per_row_block) *
+        BIAS_TILE;
     float sink = present(&p->sinks) ? load_float(&p->sinks, index_of(&p->sinks, 0, head, 0, 0)) : -INFINITY;
     float top[2] = {fmaxf(sink, -FLT_MAX), fmaxf(sink, -FLT_MAX)};
     double sum[2];
     sum[0] = sum[1] = lane() % 4 ? 0 : __expf(sink - top[0]);
     Range blocks = blocks_of(keys_of_any(&s, rows_of_block(&s, at.row, BIAS_TILE)), BIAS_TILE);
     ROLLED_FOR (at.key = blocks.begin * BIAS_TILE; at.key < blocks.end * BIAS_TILE; at.key += BIAS_TILE)
-        if (uniform(sees_anything(p, at))) count_tile(work, at, loads, top, sum);
+        if (uniform(sees_anything(p, at))) count_tile(params, at, loads, top, sum);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         UNROLLED_FOR (int distance = 1; distance < 4; distance *= 2)
             sum[r] += __shfl_xor_sync(ALL_LANES, sum[r], distance);
@@ -57,23 +61,24 @@ INLINE void recount_rows(const Work *work, uint32_t tile, Loads *loads) {
         if (!is_coarse(p, lse)) continue;
         FineLse fine = refine_lse(lse, FineLse{top[r], logf((float)sum[r])}, SAME_SCORES_SLACK);
         p->records[(int64_t)tile * BIAS_TILE + line].lse = fine;
-        statistics_of_tile(slots, tile)[line] = fine.log_sum * ((int)TYPE == EXA_FLOAT32 ? 1 : LOG2_E);
-        slots->signals->shifted = 1;
+        statistics_of_tile(row_blocks, tile)[line] = fine.log_sum * ((int)TYPE == EXA_FLOAT32 ? 1 : LOG2_E);
+        row_blocks->signals->shifted = 1;
     }
 }
 
-// A thread looks at each of the block's tiles, since most calls have no such row.
-INLINE void recount_tiles(const Work *work, Loads *loads) {
-    uint32_t count = count_records(&work->problem) / BIAS_TILE;
+// A thread looks at each of the CTA's tiles, since most calls have no such row.
+INLINE void recount_tiles(const Params *params, Loads *loads) {
+    uint32_t count = count_records(&params->problem) / BIAS_TILE;
     ROLLED_FOR (uint32_t first = blockIdx.x; first < count; first += blockDim.x * gridDim.x) {
         uint32_t mine = first + threadIdx.x * gridDim.x;
         bool marked = false;
         if (mine < count)
             UNROLLED_FOR (int i = 0; i < BIAS_TILE / 4; i++) {
-                float4 x = ((const float4 *)statistics_of_tile(&work->slots, mine))[i];
+                float4 x = ((const float4 *)statistics_of_tile(&params->row_blocks, mine))[i];
                 marked |= isnan(x.x) | isnan(x.y) | isnan(x.z) | isnan(x.w);
             }
         ROLLED_FOR (int n = 0; uniform(__syncthreads_or(marked && threadIdx.x >= n)); n++)
-            if (uniform(__syncthreads_or(marked && threadIdx.x == n))) recount_rows(work, first + n * gridDim.x, loads);
+            if (uniform(__syncthreads_or(marked && threadIdx.x == n)))
+                recount_rows(params, first + n * gridDim.x, loads);
     }
 }

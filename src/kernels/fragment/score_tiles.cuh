@@ -8,8 +8,8 @@ static_assert(TILE_QUERIES == BIAS_TILE && TILE_KEYS == BIAS_TILE && GENERAL, "f
 // Each family has its own: the state of its loads, their start, and a warp's products. Without `dp` it needs only Q and
 // K.
 typedef struct Loads Loads;
-INLINE void load_score_tile(const Work *work, Corner tile, Loads *loads, bool with_dp);
-INLINE void multiply_score_tile(const Work *work, Corner tile, Loads *loads, float *s, float *dp);
+INLINE void load_score_tile(const Params *params, Corner tile, Loads *loads, bool with_dp);
+INLINE void multiply_score_tile(const Params *params, Corner tile, Loads *loads, float *s, float *dp);
 
 INLINE Corner my_fragment(Corner tile) { return tile.row += threadIdx.x / 32 * 16, tile; }
 

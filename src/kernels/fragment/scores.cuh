@@ -11,11 +11,11 @@ typedef struct {
     uint32_t bias[SCORES / 2]; // pairs along the keys
 } Early;
 
-INLINE bool has_cap(const Work *work) { return MAY_CAP && (!GENERAL || work->problem.softcap != 0); }
+INLINE bool has_cap(const Params *params) { return MAY_CAP && (!GENERAL || params->problem.softcap != 0); }
 
-INLINE bool bias_comes_early(const Work *work, Corner at) {
-    if (PACKS_HEADS || (GATHERS && !PORTABLE)) return false; // lines mix heads, or loading takes the registers
-    return work->scoring.bias_in_pairs && at.key + (KEYS_DOWN ? 16 : WIDTH) <= at.sequence->keys &&
+INLINE bool bias_comes_early(const Params *params, Corner at) {
+    if (PACKED_GQA || (GATHERS && !PORTABLE)) return false; // lines mix heads, or loading takes the registers
+    return params->scoring.bias_in_pairs && at.key + (KEYS_DOWN ? 16 : WIDTH) <= at.sequence->keys &&
            at.row < at.sequence->queries;
 }
 
@@ -30,12 +30,12 @@ INLINE void load_bias_pairs(const View *bias, Corner at, uint32_t *pairs) {
             __ldca((const uint32_t *)(corner + min(row + row_of(2 * i), last) * bias->stride[ROW] + key_of(2 * i)));
 }
 
-INLINE void start_early(const Work *work, Corner at, Early *early) {
+INLINE void start_early(const Params *params, Corner at, Early *early) {
     if (!GENERAL) return;
     *early = Early{}; // left unset, its registers would count as in use all through the loop
-    if (bias_comes_early(work, at)) load_bias_pairs(&work->problem.bias, at, early->bias);
-    if (BACKWARD && work->scoring.recounts) early->shifted = work->slots.signals->shifted;
-    if (BACKWARD && has_dropout(work)) early->survivors = survivor_bits(&work->problem, at);
+    if (bias_comes_early(params, at)) load_bias_pairs(&params->problem.bias, at, early->bias);
+    if (BACKWARD && params->scoring.recounts) early->shifted = params->row_blocks.signals->shifted;
+    if (BACKWARD && has_dropout(params)) early->survivors = survivor_bits(&params->problem, at);
 }
 
 INLINE void add_bias_pairs(float *s, const uint32_t *pairs) {
@@ -60,9 +60,9 @@ INLINE void add_bias_elements(View bias, int type, Corner at, float *s) {
     }
 }
 
-INLINE void add_bias(const Work *work, Corner at, const Early *early, float *s) {
-    const View *bias = &work->problem.bias;
-    if (bias_comes_early(work, at)) add_bias_pairs(s, early->bias);
+INLINE void add_bias(const Params *params, Corner at, const Early *early, float *s) {
+    const View *bias = &params->problem.bias;
+    if (bias_comes_early(params, at)) add_bias_pairs(s, early->bias);
     else if (at.sequence->queries == 0 || at.sequence->keys == 0) return;
     else if (bias->type == EXA_FLOAT32) add_bias_elements(*bias, EXA_FLOAT32, at, s);
     else add_bias_elements(*bias, EXA_BFLOAT16, at, s); // or float16
@@ -71,32 +71,32 @@ INLINE void add_bias(const Work *work, Corner at, const Early *early, float *s) 
 INLINE void add_alibi(const View *alibi, Corner at, float *s) {
     Lines lines = lines_of(at);
     float slopes[2], behind[2];
-    UNROLLED_FOR (int r = 0; r < 1 + PACKS_HEADS; r++) {
+    UNROLLED_FOR (int r = 0; r < 1 + PACKED_GQA; r++) {
         slopes[r] = load_float(alibi, index_of(alibi, at.batch, lines.head[r], 0, 0));
         behind[r] = (float)((int64_t)at.sequence->offset + (lines.row[r] - at.key - first_key()));
     }
     UNROLLED_FOR (int i = 0; i < SCORES; i++) {
-        int r = PACKS_HEADS ? line_of(i) : 0, rows_further = PACKS_HEADS ? 0 : row_of(i);
+        int r = PACKED_GQA ? line_of(i) : 0, rows_further = PACKED_GQA ? 0 : row_of(i);
         s[i] = fmaf(-slopes[r], fabsf(behind[r] + (rows_further - key_of(i))), s[i]);
     }
 }
 
 INLINE float cap_score(float x) { return (int)TYPE == EXA_FLOAT32 ? tanhf(x) : fast_tanh(x); }
 
-INLINE void cap_products(const Work *work, float *s) {
-    if (!has_cap(work)) return;
-    WEAVE(s[i] *= work->scoring.before_tanh, s[i] = cap_score(s[i]), (void)0);
+INLINE void cap_products(const Params *params, float *s) {
+    if (!has_cap(params)) return;
+    WEAVE(s[i] *= params->scoring.before_tanh, s[i] = cap_score(s[i]), (void)0);
     pin(s, SCORES);
 }
 
 // Turns capped products into scores, in the unit of work->scoring.
-INLINE void finish_scores(const Work *work, Corner at, const Early *early, float *s) {
+INLINE void finish_scores(const Params *params, Corner at, const Early *early, float *s) {
     if (!GENERAL) return;
-    const Problem *p = &work->problem;
-    if (work->scoring.to_unit != 1) {
-        UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] *= work->scoring.to_unit;
+    const Problem *p = &params->problem;
+    if (params->scoring.to_unit != 1) {
+        UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] *= params->scoring.to_unit;
         pin(s, SCORES);
     }
     if (present(&p->alibi)) add_alibi(&p->alibi, at, s);
-    if (present(&p->bias)) add_bias(work, at, early, s);
+    if (present(&p->bias)) add_bias(params, at, early, s);
 }

@@ -1,7 +1,8 @@
 // The online softmax of a fragment with queries down.
 //
 // A weight is exp2(unit_log2 * (score - reference)). The reference is a score that the row has seen, but not always the
-// highest: it moves only when a weight would pass 2^SLACK, which spares most blocks the maximum or the rescaling.
+// highest: it moves only when a weight would pass 2^RESCALE_THRESHOLD, which spares most blocks the maximum or the
+// rescaling.
 #pragma once
 
 #include "kernels/fragment/epilogue.cuh"
@@ -9,7 +10,7 @@
 
 enum {
     // Past 8, a key that holds all of a row's weight may not be exactly 1, and its rounding swamps dQ and dK.
-    SLACK = 8,
+    RESCALE_THRESHOLD = 8,
     // Past this, unit_log2 * reference is too coarsely rounded to go into a fused multiply-add.
     LARGEST_FUSED_SHIFT = 1024,
 };
@@ -46,7 +47,7 @@ INLINE float move_reference(Softmax *rows, int r, float to, float unit_log2) {
 INLINE bool follow_maximum(Softmax *rows, const float *s, float unit_log2, bool lazily, float *shrink) {
     float top[2] = {line_maximum(s, 0), line_maximum(s, 1)};
     float lead = fmaxf(top[0] - rows->reference[0], top[1] - rows->reference[1]);
-    bool moves = !lazily || __any_sync(ALL_LANES, lead * unit_log2 > SLACK);
+    bool moves = !lazily || __any_sync(ALL_LANES, lead * unit_log2 > RESCALE_THRESHOLD);
     UNROLLED_FOR (int r = 0; r < 2; r++) shrink[r] = move_reference(rows, r, moves ? top[r] : -INFINITY, unit_log2);
     return moves;
 }
@@ -104,13 +105,13 @@ INLINE float sum_of_row(const Softmax *rows, int r) {
 enum { SEGMENT = (int)TYPE == EXA_FLOAT32 ? SEGMENT_TERMS / 4 : SEGMENT_TERMS };
 enum { SEGMENT_STEPS = SEGMENT / (TILES_KEYS ? TILE_QUERIES : TILE_KEYS) };
 
-// The last step of a segment that is not its item's only one has these flags.
+// The last step of a segment that is not its work tile's only one has these flags.
 enum { STEP_CONTINUES = 256, STEP_RESUMES = 512, STEP_FOLDS = STEP_CONTINUES | STEP_RESUMES };
 
 // Between two steps of a forward pass. Under batch invariance, a row's segments must not depend on the rest of its
 // tile.
-INLINE bool ends_segment(const Work *work, uint32_t steps_taken, int key, int next_key) {
-    if (GENERAL && work->problem.batch_invariant) return (uint32_t)(key ^ next_key) >= SEGMENT;
+INLINE bool ends_segment(const Params *params, uint32_t steps_taken, int key, int next_key) {
+    if (GENERAL && params->problem.batch_invariant) return (uint32_t)(key ^ next_key) >= SEGMENT;
     return steps_taken % SEGMENT_STEPS == 0;
 }
 
@@ -138,7 +139,7 @@ INLINE void fold_sums(float4 *room, bool resumes, float *x, int count) {
     fold_weighted(room, resumes ? STEP_RESUMES : 0, x, count, ones, ones);
 }
 
-// For sums that start from zeros. It follows each of an item's steps, which count from 1.
+// For sums that start from zeros. It follows each of a work tile's steps, which count from 1.
 INLINE void fold_after_step(float4 *room, uint32_t steps, bool is_last, float *x, int count) {
     if (!RARELY(is_last ? steps > SEGMENT_STEPS : steps % SEGMENT_STEPS == 0)) return;
     fold_sums(room, steps > SEGMENT_STEPS, x, count);
@@ -152,12 +153,12 @@ typedef struct {
 } FoldedRows;
 
 // Makes `rows` those of all segments so far. `units` are what the segment's output is counted in.
-INLINE void fold_rows(const Work *work, FoldedRows *folded, uint32_t flags, Softmax *rows, const float *units) {
+INLINE void fold_rows(const Params *params, FoldedRows *folded, uint32_t flags, Softmax *rows, const float *units) {
     folded = IN_LOCAL_MEMORY(folded);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         float reference = flags & STEP_RESUMES ? folded->reference[r] : -INFINITY;
         float sum = flags & STEP_RESUMES ? folded->sum[r] : 0, top = fmaxf(reference, rows->reference[r]);
-        float own = weight_below(work, rows->reference[r], top), earlier = weight_below(work, reference, top);
+        float own = weight_below(params, rows->reference[r], top), earlier = weight_below(params, reference, top);
         folded->reference[r] = rows->reference[r] = top;
         folded->sum[r] = rows->sum[r] = fmaf(sum, earlier, __fmul_rn(rows->sum[r], own));
         folded->own[r] = own * (units ? units[r] : 1), folded->earlier[r] = earlier;
@@ -170,8 +171,8 @@ INLINE void fold_output(const FoldedRows *folded, float4 *room, uint32_t flags, 
     fold_weighted(room, flags, o, count, rows.own, rows.earlier);
 }
 
-// Runs `step` for each step of a backward item, with `add` false at the start of a segment; `is_last` then says whether
-// the item has ended. `fold` runs after each of several segments, with `resumes` false after the first.
+// Runs `step` for each step of a backward work tile, with `add` false at the start of a segment; `is_last` then says
+// whether the work tile has ended. `fold` runs after each of several segments, with `resumes` false after the first.
 #define WALK_IN_SEGMENTS(step, is_last, fold)                                                                          \
     ROLLED_FOR (bool resumes = false;; resumes = true) {                                                               \
         ROLLED_FOR (int taken = 0; taken == 0 || (!(is_last) && taken < SEGMENT_STEPS); taken++) {                     \

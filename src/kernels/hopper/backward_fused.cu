@@ -1,5 +1,5 @@
-// The backward pass in one sweep, with the same bits on every run. Each consumer warpgroup owns 64 of an item's keys,
-// with their dK and dV, and computes one half of each step's dQ.
+// The backward pass in one sweep, with the same bits on every run. Each consumer warpgroup owns 64 of a work tile's
+// keys, with their dK and dV, and computes one half of each step's dQ.
 //
 // Key tiles add to a block of dQ in rising order. The first stores its share and the last rounds the sum into the
 // gradient, so no other kernel has to clear or convert the sums.
@@ -14,9 +14,9 @@ enum {
 };
 // A job is one such half of one step. With a spare writer, jobs go to the writers in rotation, so a buffer passes from
 // thread to thread. A round ends when each writer has had each buffer. Jobs count modulo two rounds, which gives a
-// barrier and its parity.
-enum { ROTATES = WRITERS > GROUPS, ROUND = GROUPS * WRITERS };
-static_assert(FUSED && GROUPS == 2 && QUERY_BOXES * BOXES == 2, "each warpgroup computes 64 x 64 of dQ");
+// barrier and its phase.
+enum { ROTATES = WRITERS > WARPGROUPS, ROUND = WARPGROUPS * WRITERS };
+static_assert(FUSED && WARPGROUPS == 2 && QUERY_BOXES * BOXES == 2, "each warpgroup computes 64 x 64 of dQ");
 static_assert(WRITERS == 2 || WRITERS == 3, "each buffer needs a writer, and the leader has only three siblings");
 static_assert((int)VALUES == D, "dK and dV have the same size");
 
@@ -24,7 +24,7 @@ typedef struct {
     KeyTiles tiles;
     char ds[2][QUERY_BOXES][KEY_BOX_BYTES];
     char dq[CONSUMER_WARPS][HALF_BYTES / 4]; // in the order of the registers
-    Barrier ds_full[2], ds_free[2], dq_full[GROUPS], dq_free[GROUPS], dq_sent[ROUND];
+    Barrier ds_full[2], ds_empty[2], dq_full[WARPGROUPS], dq_empty[WARPGROUPS], dq_sent[ROUND];
 } Shared;
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
@@ -34,7 +34,7 @@ INLINE int dq_box(int warp) { return BOXES == 2 ? warp / 4 : 0; }
 INLINE Slab dq_slab(const Step *step, int warp) { return warp_slab(step->slab, 16 * warp % TILE_QUERIES); }
 
 // Of a last box that is not full, each warp's first pieces are all that needs summing.
-enum { WARP_DQ_BYTES = HALF_BYTES / 4, LAST_DQ_BYTES = WARP_DQ_BYTES * (PIECES - 4 * (BOXES - 1)) / 4 };
+enum { WARP_DQ_BYTES = HALF_BYTES / 4, LAST_DQ_BYTES = WARP_DQ_BYTES * (K_STEPS - 4 * (BOXES - 1)) / 4 };
 
 INLINE void send_dq(float *sums, uint32_t buffer, int group, bool opens) {
     bool whole = LAST_DQ_BYTES == WARP_DQ_BYTES || group == 0;
@@ -46,7 +46,7 @@ INLINE void send_dq(float *sums, uint32_t buffer, int group, bool opens) {
 }
 
 INLINE void await_buffer(uint32_t job) {
-    uint32_t before = (job + 2 * ROUND - GROUPS) % (2 * ROUND);
+    uint32_t before = (job + 2 * ROUND - WARPGROUPS) % (2 * ROUND);
     if (ROTATES) barrier_wait(&OWN->dq_sent[before % ROUND], before / ROUND);
 }
 
@@ -57,26 +57,26 @@ INLINE void finish_with_buffer(uint32_t job) {
 
 // Moves a job's dQ between shared and global memory.
 INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uint32_t n, int job) {
-    int group = ROTATES ? job % GROUPS : job;
+    int group = ROTATES ? job % WARPGROUPS : job;
     uint32_t buffer = shared_address(OWN->dq[4 * group]);
-    int64_t half = 2 * (int64_t)step->slot + group;
-    float *sums = a->work.slots.dq_sums + half * HALF_FLOATS;
-    uint32_t *turn = a->work.slots.turns + half;
+    int64_t half = 2 * (int64_t)step->row_block + group;
+    float *sums = a->params.row_blocks.dq_sums + half * HALF_FLOATS;
+    uint32_t *semaphore = a->params.row_blocks.semaphores + half;
     bool opens = flags & STEP_OPENS_DQ, closes = flags & STEP_CLOSES_DQ;
     await_buffer(job);
-    if (opens || !closes) barrier_arrive(&OWN->dq_free[group]);
+    if (opens || !closes) barrier_arrive(&OWN->dq_empty[group]);
     if (!opens) {
-        await_count(turn, step->turn);
+        await_count(semaphore, step->semaphore);
         fence_global();
         if (closes) {
-            barrier_expect(&OWN->dq_free[group], HALF_BYTES);
-            load_bytes(buffer, sums, HALF_BYTES, &OWN->dq_free[group]);
+            barrier_expect(&OWN->dq_empty[group], HALF_BYTES);
+            load_bytes(buffer, sums, HALF_BYTES, &OWN->dq_empty[group]);
         }
     }
     barrier_wait(&OWN->dq_full[group], n & 1);
     if (ROTATES) fence_shared(); // on the consumers' behalf, also for the next writer's load
     if (closes) {
-        if (a->work.problem.dq.type != EXA_FLOAT32)
+        if (a->params.problem.dq.type != EXA_FLOAT32)
             ROLLED_FOR (int warp = 4 * group; warp < 4 * group + 4; warp++)
                 store_tile_box(&a->dq, dq_slab(step, warp), dq_box(warp), shared_address(OWN->dq[warp]));
         commit_stores();
@@ -86,16 +86,16 @@ INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uin
     commit_stores();
     if (ROTATES) finish_with_buffer(job);
     await_stores_written();
-    store_release(turn, flags >> STEP_FLAG_BITS);
+    store_release(semaphore, flags >> STEP_FLAG_BITS);
 }
 
 // One thread of each writing warp. `place` is where a step lies in the two rounds.
 INLINE void write_dq(const Arguments *a, int writer) {
-    for (uint32_t n = 0, place = 0, job = writer;; n++, place = (place + 1) % (2 * ROUND / GROUPS)) {
+    for (uint32_t n = 0, place = 0, job = writer;; n++, place = (place + 1) % (2 * ROUND / WARPGROUPS)) {
         const Step *step = await_step(&TILES->queues, n);
         uint32_t flags = step->flags;
         if (flags & STEP_END) return;
-        if (ROTATES && job / GROUPS != place) continue;
+        if (ROTATES && job / WARPGROUPS != place) continue;
         write_half(a, step, flags, n, job);
         if (ROTATES) job = (job + WRITERS) % (2 * ROUND);
     }
@@ -109,7 +109,7 @@ typedef struct {
     uint32_t owed;
 } Consumer;
 
-INLINE uint32_t owed_keys(const Consumer *c) { return (c->at.item + (c->owed & STEP_LAST ? 1 : 0)) % 2; }
+INLINE uint32_t owed_keys(const Consumer *c) { return (c->at.work_tile + (c->owed & STEP_LAST ? 1 : 0)) % 2; }
 INLINE void await_owed_ds(const Consumer *c) {
     barrier_wait(&OWN->ds_full[(c->at.step - 1) % 2], (c->at.step - 1) / 2 & 1);
 }
@@ -125,16 +125,16 @@ INLINE void issue_dq(const Consumer *c, float *dq) {
     mma_commit();
 }
 
-INLINE void close_dq(const Consumer *c, const Work *work, float *dq, const float4 *earlier) {
-    const Problem *p = &work->problem;
-    float factor[2] = {work->scoring.after_gain, work->scoring.after_gain};
+INLINE void close_dq(const Consumer *c, const Params *params, float *dq, const float4 *earlier) {
+    const Problem *p = &params->problem;
+    float factor[2] = {params->scoring.after_gain, params->scoring.after_gain};
     if (!(c->owed & STEP_OPENS_DQ))
         UNROLLED_FOR (int i = 0; i < 8; i++) {
             float4 x = earlier[32 * i];
             dq[4 * i] += x.x, dq[4 * i + 1] += x.y, dq[4 * i + 2] += x.z, dq[4 * i + 3] += x.w;
         }
-    if (LAST_DQ_BYTES == WARP_DQ_BYTES || c->at.warp < 4) note_lost_gradients(work, dq, 32);
-    else note_lost_gradients(work, dq, 32 * LAST_DQ_BYTES / WARP_DQ_BYTES);
+    if (LAST_DQ_BYTES == WARP_DQ_BYTES || c->at.warp < 4) note_lost_gradients(params, dq, 32);
+    else note_lost_gradients(params, dq, 32 * LAST_DQ_BYTES / WARP_DQ_BYTES);
     __syncwarp();
     if (p->dq.type != EXA_FLOAT32) stage_box(shared_address(OWN->dq[c->at.warp]), dq, 4, factor);
     else
@@ -142,14 +142,14 @@ INLINE void close_dq(const Consumer *c, const Work *work, float *dq, const float
                           factor);
 }
 
-INLINE void hand_over_dq(const Consumer *c, const Work *work, float *dq) {
+INLINE void hand_over_dq(const Consumer *c, const Params *params, float *dq) {
     pin(dq, 32);
     if (!c->owed) return;
-    release(&OWN->ds_free[(c->at.step - 1) % 2]);
-    if (c->owed & STEP_LAST) release(&TILES->k_free[owed_keys(c)]);
-    barrier_wait(&OWN->dq_free[c->at.warp / 4], (c->at.step - 1) & 1);
+    release(&OWN->ds_empty[(c->at.step - 1) % 2]);
+    if (c->owed & STEP_LAST) release(&TILES->k_empty[owed_keys(c)]);
+    barrier_wait(&OWN->dq_empty[c->at.warp / 4], (c->at.step - 1) & 1);
     float4 *mine = (float4 *)OWN->dq[c->at.warp] + lane();
-    if (c->owed & STEP_CLOSES_DQ) close_dq(c, work, dq, mine);
+    if (c->owed & STEP_CLOSES_DQ) close_dq(c, params, dq, mine);
     else
         UNROLLED_FOR (int i = 0; i < 8; i++)
             if (512 * i < LAST_DQ_BYTES || c->at.warp < 4)
@@ -159,7 +159,7 @@ INLINE void hand_over_dq(const Consumer *c, const Work *work, float *dq) {
     release(&OWN->dq_full[c->at.warp / 4]);
 }
 
-INLINE void step(Consumer *c, const Work *work, bool add) {
+INLINE void step(Consumer *c, const Params *params, bool add) {
     Cursor *at = &c->at;
     float s[SCORES], dp[SCORES], dq[32];
     uint32_t weights[SCORES / 2], ds[SCORES / 2];
@@ -173,28 +173,28 @@ INLINE void step(Consumer *c, const Work *work, bool add) {
     lse = hold_statistics(lse, held[0]);
     take_turn(at->warp);
     mma_fence();
-    issue_scores(s, PIECES, TILES->k[at->item % 2], at->warp / 4 * 64, NULL, 0, q);
-    issue_scores(dp, PIECES, TILES->v, at->warp / 4 * 64, NULL, 0, d_out);
+    issue_scores(s, K_STEPS, TILES->k[at->work_tile % 2], at->warp / 4 * 64, NULL, 0, q);
+    issue_scores(dp, K_STEPS, TILES->v, at->warp / 4 * 64, NULL, 0, d_out);
     pass_turn(at->warp);
     if (READS_EARLY) at->flags = uniform(early_flags);
     else read_flags(at);
-    Bits visible = visible_bits(&work->problem, corner_at(at), at->flags & STEP_EDGE);
-    start_early(work, corner_at(at), &early);
+    Bits visible = visible_bits(&params->problem, corner_at(at), at->flags & STEP_EDGE);
+    start_early(params, corner_at(at), &early);
 
     MMA_WAIT(1);
     pin(s, SCORES);
-    start_gradients(work, corner_at(at), &early, s, lse);
+    start_gradients(params, corner_at(at), &early, s, lse);
     delta = hold_statistics(delta, held[1]);
-    barrier_wait(&OWN->ds_free[at->step % 2], ~(at->step / 2) & 1);
+    barrier_wait(&OWN->ds_empty[at->step % 2], ~(at->step / 2) & 1);
     MMA_WAIT(0);
     pin(s, SCORES), pin(dp, SCORES);
-    if (at->flags & STEP_LAST) release(&TILES->v_free);
-    finish_gradients(work, corner_at(at), &early, at->flags & STEP_EDGE, visible, s, dp, lse, delta);
+    if (at->flags & STEP_LAST) release(&TILES->v_empty);
+    finish_gradients(params, corner_at(at), &early, at->flags & STEP_EDGE, visible, s, dp, lse, delta);
     if (READS_EARLY) await_owed_ds(c); // passes at once in the very first step
     pack_fragment(ds, dp), pack_fragment(weights, s);
     UNROLLED_FOR (int i = 0; i < WIDTH / 16; i++)
-        store_piece(piece_address(shared_address(OWN->ds[at->step % 2][i / 4]) + at->warp * WARP_BOX_BYTES, i % 4),
-                    ds + 4 * i);
+        store_matrix(matrix_address(shared_address(OWN->ds[at->step % 2][i / 4]) + at->warp * WARP_BOX_BYTES, i % 4),
+                     ds + 4 * i);
 
     if (!READS_EARLY && c->owed) await_owed_ds(c);
     take_turn(at->warp);
@@ -208,7 +208,7 @@ INLINE void step(Consumer *c, const Work *work, bool add) {
     release(&OWN->ds_full[at->step % 2]);
 
     MMA_WAIT(1);
-    hand_over_dq(c, work, dq);
+    hand_over_dq(c, params, dq);
     MMA_WAIT(0);
     pin(c->dk, D / 2), pin(c->dv, D / 2);
     release_rows(at);
@@ -219,10 +219,10 @@ INLINE void consume(const Arguments *a, int warp) {
     TAKE_REGISTERS(CONSUMER_REGISTERS);
     Consumer state, *c = &state;
     c->at = Cursor{warp}, c->owed = 0;
-    start_turns(warp);
-    for (; await_item(&c->at); c->at.item++) {
+    start_ping_pong(warp);
+    for (; await_work_tile(&c->at); c->at.work_tile++) {
         float4 dk[D / 8], dv[D / 8];
-        WALK_IN_SEGMENTS(step(c, &a->work, add), c->owed & STEP_LAST,
+        WALK_IN_SEGMENTS(step(c, &a->params, add), c->owed & STEP_LAST,
                          (fold_sums(dk, resumes, c->dk, D / 2), fold_sums(dv, resumes, c->dv, D / 2)));
 
         await_rows(&c->at);
@@ -236,21 +236,21 @@ INLINE void consume(const Arguments *a, int warp) {
     await_owed_ds(c);
     issue_dq(c, dq);
     MMA_WAIT(0);
-    hand_over_dq(c, &a->work, dq);
+    hand_over_dq(c, &a->params, dq);
 }
 
 KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Arguments a) {
     int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
-        init_barriers(OWN->ds_full, 2, CONSUMER_WARPS), init_barriers(OWN->ds_free, 2, CONSUMER_WARPS);
-        init_barriers(OWN->dq_full, GROUPS, 4), init_barriers(OWN->dq_free, GROUPS, 1);
+        init_barriers(OWN->ds_full, 2, CONSUMER_WARPS), init_barriers(OWN->ds_empty, 2, CONSUMER_WARPS);
+        init_barriers(OWN->dq_full, WARPGROUPS, 4), init_barriers(OWN->dq_empty, WARPGROUPS, 1);
         if (ROTATES) init_barriers(OWN->dq_sent, ROUND, 1);
         init_key_tiles();
     }
     __syncthreads();
     if (warp < 4) {
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
-        if (warp == 0) lead(&a);
+        if (warp == 0) produce(&a);
         else if (warp >= 4 - WRITERS && lane() == 0) write_dq(&a, warp - (4 - WRITERS));
     } else {
         consume(&a, warp - 4);

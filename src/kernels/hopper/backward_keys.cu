@@ -3,7 +3,7 @@
 #include "kernels/fragment/gradients.cuh"
 #include "kernels/hopper/key_tiles.cuh"
 
-static_assert(!FUSED && GROUPS == 2 && TILE_KEYS == 64, "the warpgroups share their keys");
+static_assert(!FUSED && WARPGROUPS == 2 && TILE_KEYS == 64, "the warpgroups share their keys");
 static_assert(GENERAL || !MAY_DROP, "both warpgroups need the survivors, which only a general variant draws early");
 static_assert(Q_STAGES == 2, "a step's rows arrive only when the slopes of two steps before have been read");
 
@@ -16,12 +16,12 @@ static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
 #define OWN ((Shared *)shared_memory)
 
-INLINE void send_slopes(const Work *work, const Cursor *at, Early *early, Bits visible, float *s) {
+INLINE void send_slopes(const Params *params, const Cursor *at, Early *early, Bits visible, float *s) {
     const float *lse = TILES->statistics[at->rows.stage][0];
     float slopes[SCORES];
     UNROLLED_FOR (int i = 0; i < SCORES; i++) slopes[i] = 1;
-    start_gradients(work, corner_at(at), early, s, lse);
-    weigh_gradients(work, corner_at(at), early, at->flags & STEP_EDGE, visible, s, slopes, lse);
+    start_gradients(params, corner_at(at), early, s, lse);
+    weigh_gradients(params, corner_at(at), early, at->flags & STEP_EDGE, visible, s, slopes, lse);
     UNROLLED_FOR (int i = 0; i < SCORES; i += 4)
         OWN->slopes[at->step % 2][at->warp][i / 4][lane()] =
             make_float4(slopes[i], slopes[i + 1], slopes[i + 2], slopes[i + 3]);
@@ -29,8 +29,8 @@ INLINE void send_slopes(const Work *work, const Cursor *at, Early *early, Bits v
     release(&OWN->slopes_full[at->step % 2][at->warp]);
 }
 
-INLINE void receive_slopes(const Work *work, const Cursor *at, const Early *early, float *dp) {
-    subtract_delta(work, early, dp, TILES->statistics[at->rows.stage][1]);
+INLINE void receive_slopes(const Params *params, const Cursor *at, const Early *early, float *dp) {
+    subtract_delta(params, early, dp, TILES->statistics[at->rows.stage][1]);
     barrier_wait(&OWN->slopes_full[at->step % 2][at->warp % 4], at->step / 2 & 1);
     UNROLLED_FOR (int i = 0; i < SCORES; i += 4) {
         float4 x = OWN->slopes[at->step % 2][at->warp % 4][i / 4][lane()];
@@ -38,43 +38,43 @@ INLINE void receive_slopes(const Work *work, const Cursor *at, const Early *earl
     }
 }
 
-INLINE void step(const Work *work, Cursor *at, bool owns_dk, const uint32_t *pieces, float *sums, bool add) {
+INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t *pieces, float *sums, bool add) {
     float x[SCORES];
     uint32_t packed[SCORES / 2];
     Early early;
     await_rows(at);
     mma_fence();
-    issue_scores(x, pieces_of(!owns_dk), owns_dk ? TILES->v : TILES->k[0], 0, pieces, HELD_PIECES,
+    issue_scores(x, k_steps_of(!owns_dk), owns_dk ? TILES->v : TILES->k[0], 0, pieces, HELD_K_STEPS,
                  TILES->rows[at->rows.stage][owns_dk]);
     read_flags(at);
-    Bits visible = visible_bits(&work->problem, corner_at(at), !owns_dk && at->flags & STEP_EDGE);
-    start_early(work, corner_at(at), &early);
+    Bits visible = visible_bits(&params->problem, corner_at(at), !owns_dk && at->flags & STEP_EDGE);
+    start_early(params, corner_at(at), &early);
     MMA_WAIT(0);
     pin(x, SCORES);
-    if (at->flags & STEP_LAST) release(&TILES->k_free[0]), release(&TILES->v_free);
+    if (at->flags & STEP_LAST) release(&TILES->k_empty[0]), release(&TILES->v_empty);
 
-    if (owns_dk) receive_slopes(work, at, &early, x);
-    else send_slopes(work, at, &early, visible, x);
+    if (owns_dk) receive_slopes(params, at, &early, x);
+    else send_slopes(params, at, &early, visible, x);
     pack_fragment(packed, x);
 
     mma_fence();
-    issue_weighted_sum(sums, 16 * pieces_of(owns_dk), packed, TILES->rows[at->rows.stage][!owns_dk], add);
+    issue_weighted_sum(sums, 16 * k_steps_of(owns_dk), packed, TILES->rows[at->rows.stage][!owns_dk], add);
     mma_commit();
     MMA_WAIT(0);
-    pin(sums, 8 * pieces_of(owns_dk));
+    pin(sums, 8 * k_steps_of(owns_dk));
     release_rows(at);
     at->step++;
 }
 
 INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
-    for (Cursor at = {warp}; await_item(&at); at.item++) {
+    for (Cursor at = {warp}; await_work_tile(&at); at.work_tile++) {
         float sums[D / 2];
         float4 earlier[D / 8];
-        uint32_t pieces[4 * HELD_PIECES + 1];
-        UNROLLED_FOR (int k = 0; k < HELD_PIECES; k++)
-            load_tile_piece(pieces + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, 16 * warp % TILE_KEYS, k);
-        WALK_IN_SEGMENTS(step(&a->work, &at, owns_dk, pieces, sums, add), at.flags & STEP_LAST,
-                         fold_sums(earlier, resumes, sums, 8 * pieces_of(owns_dk)));
+        uint32_t pieces[4 * HELD_K_STEPS + 1];
+        UNROLLED_FOR (int k = 0; k < HELD_K_STEPS; k++)
+            load_tile_matrix(pieces + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, 16 * warp % TILE_KEYS, k);
+        WALK_IN_SEGMENTS(step(&a->params, &at, owns_dk, pieces, sums, add), at.flags & STEP_LAST,
+                         fold_sums(earlier, resumes, sums, 8 * k_steps_of(owns_dk)));
 
         await_rows(&at);
         store_gradient(a, &at, owns_dk, sums, 0);
@@ -92,7 +92,7 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
     __syncthreads();
     if (warp < 4) {
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
-        if (warp == 0) lead(&a);
+        if (warp == 0) produce(&a);
     } else {
         TAKE_REGISTERS(CONSUMER_REGISTERS);
         // Products of different sizes need a copy of the code for each warpgroup.

@@ -1,4 +1,4 @@
-// The forward pass: blocks claim tiles of one head's queries.
+// The forward pass: CTAs claim tiles of one head's queries.
 #include "kernels/hopper/load/dequantize.cuh"
 #include "kernels/hopper/load/gather.cuh"
 #include "kernels/hopper/load/keys.cuh"
@@ -11,153 +11,154 @@ typedef struct {
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
 // Stores the rows' LSE, and gives what their output must be multiplied by.
-INLINE void finish_rows(const Work *work, const Item *item, int warp, const Softmax *rows, bool is_part,
+INLINE void finish_rows(const Params *params, const WorkTile *work_tile, int warp, const Softmax *rows, bool is_split,
                         float *factor) {
-    Slab slab = result_slab(item, first_line_of(warp));
+    Slab slab = result_slab(work_tile, first_line_of(warp));
     float sums[2] = {sum_of_row(rows, 0), sum_of_row(rows, 1)}, lse[2];
     int line = first_line() + 8 * (lane() % 4);
     bool writes = line < slab.rows && half_of(warp) == 0;
-    if (is_part) {
+    if (is_split) {
         UNROLLED_FOR (int r = 0; r < 2; r++)
-            factor[r] = keep_part(work, slab.batch, slab.head, slab.token + line, line / 8 == r && writes,
-                                  rows->reference[r], sums[r]);
+            factor[r] = keep_partial(params, slab.batch, slab.head, slab.token + line, line / 8 == r && writes,
+                                     rows->reference[r], sums[r]);
     } else {
-        finish_rows_of_head(work, slab.head, 2, rows->reference, sums, factor, lse);
-        if (writes) store_lse(&work->problem, slab.batch, slab.head, slab.token + line, line < 8 ? lse[0] : lse[1]);
+        finish_rows_of_head(params, slab.head, 2, rows->reference, sums, factor, lse);
+        if (writes) store_lse(&params->problem, slab.batch, slab.head, slab.token + line, line < 8 ? lse[0] : lse[1]);
     }
     if (FP8) factor[0] *= rows->value_scale, factor[1] *= rows->value_scale;
     __syncwarp();
 }
 
-INLINE void store_output(const Arguments *a, uint32_t item, int warp, bool is_float32, const float *factor,
+INLINE void store_output(const Arguments *a, uint32_t work_tile, int warp, bool is_float32, const float *factor,
                          const float *o) {
-    Slab slab = result_slab(item_at(item), first_line_of(warp));
+    Slab slab = result_slab(work_tile_at(work_tile), first_line_of(warp));
     int box = half_of(warp) * VALUE_BOXES;
     if (is_float32)
-        store_float32_rows(&a->work.problem.out, a->work.problem.value_size, slab, box, o, VALUE_PIECES, factor);
+        store_float32_rows(&a->params.problem.out, a->params.problem.value_size, slab, box, o, VALUE_K_STEPS, factor);
     else
-        store_staged_rows(&a->out, slab, box, o, VALUE_PIECES, factor, ((Shared *)shared_memory)->staging[warp],
-                          item * VALUE_BOXES);
+        store_staged_rows(&a->out, slab, box, o, VALUE_K_STEPS, factor, ((Shared *)shared_memory)->staging[warp],
+                          work_tile * VALUE_BOXES);
 }
 
-INLINE void first_softmax(Consumer *c, const Work *work) {
+INLINE void first_softmax(Consumer *c, const Params *params) {
     float shift[2];
     pin(c->s, SCORES);
     release_operands(c, true);
-    cap_products(work, c->s);
-    complete_scores(c, work);
+    cap_products(params, c->s);
+    complete_scores(c, params);
     start_softmax(&c->rows, c->s);
     c->rescales = false;
-    c->unsettled = choose_shifts(&c->rows, c->s, &work->scoring, shift);
+    c->unsettled = choose_shifts(&c->rows, c->s, &params->scoring, shift);
     if (FP8) c->rows.value_scale = c->value_scale;
-    make_weights(c, work, false, shift, c->rows.sum);
+    make_weights(c, params, false, shift, c->rows.sum);
 }
 
-// An item whose output has been stored.
+// A work tile whose output has been stored.
 typedef struct {
-    uint32_t item;
+    uint32_t work_tile;
     float factor[2];
     bool is_lost;
 } Stored;
 
-// The steps of an item after its first, but for the last P V. Returns whether there were any.
-INLINE bool take_later_steps(Consumer *c, const Work *work) {
+// The steps of a work tile after its first, but for the last P V. Returns whether there were any.
+INLINE bool take_later_steps(Consumer *c, const Params *params) {
     bool any = false;
     ROLLED_FOR (; !(c->at.flags & STEP_LAST); any = true) {
         await_keys(&c->at);
-        if (FP8) read_flags(&c->at), read_scales(c); // before the products and the widening slow shared memory
+        if (FP8) read_flags(&c->at), read_scales(c); // before the products and the dequantizing slow shared memory
         issue_qk(c);
         issue_pv(c, any);
         if (!CAPS_IN_TURN) pass_turn(c->at.warp);
         if (!FP8) read_flags(&c->at);
-        prepare_scores(c, work);
+        prepare_scores(c, params);
         MMA_WAIT(1);
-        later_softmax(c, work, true);
+        later_softmax(c, params, true);
     }
     return any;
 }
 
-// An item's last P V and its store run under the next item's first step.
-INLINE void change_items(Consumer *c, const Arguments *a, bool has_output, Stored *stored) {
-    const Work *work = &a->work;
+// A work tile's last P V and its store run under the next work tile's first step.
+INLINE void change_tiles(Consumer *c, const Arguments *a, bool has_output, Stored *stored) {
+    const Params *params = &a->params;
     Softmax finished = c->rows;
     issue_qk(c);
     issue_pv(c, has_output);
     pass_turn(c->at.warp);
-    finish_rows(work, item_at(stored->item), c->at.warp, &finished, false, stored->factor);
-    prepare_scores(c, work);
+    finish_rows(params, work_tile_at(stored->work_tile), c->at.warp, &finished, false, stored->factor);
+    prepare_scores(c, params);
     MMA_WAIT(1);
-    first_softmax(c, work);
+    first_softmax(c, params);
     keep_order(); // or the next wait moves above the exponentials
     await_output(c, true);
     keep_weights(c);
-    store_output(a, stored->item, c->at.warp, false, stored->factor, c->o);
-    stored->is_lost = needs_rescue(work, c->o, VALUES / 2, stored->factor);
+    store_output(a, stored->work_tile, c->at.warp, false, stored->factor, c->o);
+    stored->is_lost = needs_rescue(params, c->o, VALUES / 2, stored->factor);
 }
 
-// Ends an item or a segment with nothing else in flight. Returns whether it has stored the item.
+// Ends a work tile or a segment with nothing else in flight. Returns whether it has stored the work tile.
 INLINE bool drain(Consumer *c, const Arguments *a, bool has_output, uint32_t flags, Folds *folds, Stored *stored) {
-    const Work *work = &a->work;
+    const Params *params = &a->params;
     issue_pv(c, has_output);
     if (RARELY(flags & STEP_FOLDS)) {
         float units[2] = {c->rows.value_scale, c->rows.value_scale};
-        fold_rows(work, folds->rows, flags, &c->rows, FP8 ? units : NULL);
+        fold_rows(params, folds->rows, flags, &c->rows, FP8 ? units : NULL);
         c->rows.value_scale = 1;
     }
-    finish_rows(work, item_at(stored->item), c->at.warp, &c->rows, work->schedule.part_bits, stored->factor);
+    finish_rows(params, work_tile_at(stored->work_tile), c->at.warp, &c->rows, params->schedule.split_bits,
+                stored->factor);
     await_output(c, true);
     if (RARELY(flags & STEP_FOLDS)) fold_output(folds->rows, folds->o, flags, c->o, VALUES / 2);
     if (flags & STEP_CONTINUES) return false;
-    store_output(a, stored->item, c->at.warp, work->problem.out.type == EXA_FLOAT32, stored->factor, c->o);
-    stored->is_lost = needs_rescue(work, c->o, VALUES / 2, stored->factor) && !work->schedule.part_bits;
+    store_output(a, stored->work_tile, c->at.warp, params->problem.out.type == EXA_FLOAT32, stored->factor, c->o);
+    stored->is_lost = needs_rescue(params, c->o, VALUES / 2, stored->factor) && !params->schedule.split_bits;
     return true;
 }
 
-// One stream of steps over the block's items, until one needs more than change_items does. If `drains`, nothing is in
-// flight on entry or on return. Returns false when no item is left.
-INLINE bool stream_items(Consumer *c, const Arguments *a, bool *drains, Folds *folds, Stored *stored) {
-    const Work *work = &a->work;
+// One stream of steps over the CTA's work tiles, until one needs more than change_tiles does. If `drains`, nothing is
+// in flight on entry or on return. Returns false when no work tile is left.
+INLINE bool stream_tiles(Consumer *c, const Arguments *a, bool *drains, Folds *folds, Stored *stored) {
+    const Params *params = &a->params;
     if (*drains) {
-        if (!begin_item(c, work)) return false;
+        if (!begin_tile(c, params)) return false;
         issue_qk(c);
         pass_turn(c->at.warp);
-        prepare_scores(c, work);
+        prepare_scores(c, params);
         MMA_WAIT(0);
-        first_softmax(c, work);
+        first_softmax(c, params);
         keep_weights(c);
     }
     bool has_output;
     uint32_t flags;
     do {
-        has_output = take_later_steps(c, work);
-        stored->item = c->at.item, flags = c->at.flags;
-        c->at.item += !(flags & STEP_CONTINUES);
-        *drains = flags & STEP_FOLDS || work->problem.out.type == EXA_FLOAT32 || !begin_item(c, work);
+        has_output = take_later_steps(c, params);
+        stored->work_tile = c->at.work_tile, flags = c->at.flags;
+        c->at.work_tile += !(flags & STEP_CONTINUES);
+        *drains = flags & STEP_FOLDS || params->problem.out.type == EXA_FLOAT32 || !begin_tile(c, params);
         if (*drains) break;
-        change_items(c, a, has_output, stored);
-    } while (!RARELY(stored->is_lost || present(&work->problem.out_rest)));
+        change_tiles(c, a, has_output, stored);
+    } while (!RARELY(stored->is_lost || present(&params->problem.out_rest)));
     stored->is_lost &= !*drains;
     if (*drains && !drain(c, a, has_output, flags, folds, stored)) return true;
-    if (present(&work->problem.out_rest))
-        store_rest(work, item_at(stored->item), first_line_of(c->at.warp), half_of(c->at.warp) * VALUES, c->o, VALUES,
-                   stored->factor);
+    if (present(&params->problem.out_rest))
+        store_rest(params, work_tile_at(stored->work_tile), first_line_of(c->at.warp), half_of(c->at.warp) * VALUES,
+                   c->o, VALUES, stored->factor);
     return true;
 }
 
 // The rarer a thing is, the further out its loop. A jump over it inside would miss the instruction cache, which costs
-// short items a tenth of their time.
+// short work tiles a tenth of their time.
 INLINE void consume(const Arguments *a, int warp) {
     TAKE_REGISTERS(CONSUMER_REGISTERS);
     Consumer state, *c = &state;
     Folds folds;
     c->at = Cursor{warp};
-    start_turns(warp);
+    start_ping_pong(warp);
     for (bool drains = true;;) {
         Stored stored = {};
         do {
-            if (!stream_items(c, a, &drains, &folds, &stored)) return await_staging_idle();
+            if (!stream_tiles(c, a, &drains, &folds, &stored)) return await_staging_idle();
         } while (!RARELY(stored.is_lost));
-        await_stores_written(), fence_global(), rescue_warp(c, &a->work, stored.item);
+        await_stores_written(), fence_global(), rescue_warp(c, &a->params, stored.work_tile);
     }
 }
 
@@ -165,8 +166,8 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
     int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) init_query_tiles();
     __syncthreads();
-    if (warp < 4) produce(&a, warp);
-    else if (FP8 && warp >= 4 + CONSUMER_WARPS) widen_values(warp - 4 - CONSUMER_WARPS);
-    else if (GATHERS && warp >= 4 + CONSUMER_WARPS) gather(&a.work, warp - 4 - CONSUMER_WARPS);
+    if (warp < 4) run_producer_warps(&a, warp);
+    else if (FP8 && warp >= 4 + CONSUMER_WARPS) dequantize_values(warp - 4 - CONSUMER_WARPS);
+    else if (GATHERS && warp >= 4 + CONSUMER_WARPS) gather(&a.params, warp - 4 - CONSUMER_WARPS);
     else consume(&a, warp - 4);
 }

@@ -5,164 +5,171 @@
 #include "kernels/fragment/epilogue.cuh"
 #include "kernels/hopper/pipeline.cuh"
 
-// The fused schedule still needs one item's K for dQ while the next item's first step runs.
+// The fused schedule still needs one work tile's K for dQ while the next work tile's first step runs.
 enum { FUSED = K_STAGES == 2, STATISTICS_BYTES = 2 * TILE_QUERIES * sizeof(float) };
 
 typedef struct {
     Queues queues;
-    Barrier k_full[K_STAGES], k_free[K_STAGES], v_full, v_free, rows_full[Q_STAGES], rows_free[Q_STAGES];
+    Barrier k_full[K_STAGES], k_empty[K_STAGES], v_full, v_empty, rows_full[Q_STAGES], rows_empty[Q_STAGES];
     __align__(16) float statistics[Q_STAGES][2][TILE_QUERIES];
     __align__(1024) char k[K_STAGES][KEY_TILE_BYTES];
     char v[VALUE_TILE_BYTES];
-    char rows[Q_STAGES][2][QUERY_TILE_BYTES]; // Q and dO, or after an item's last step the staging for dK and dV
+    char rows[Q_STAGES][2][QUERY_TILE_BYTES]; // Q and dO, or after a work tile's last step the staging for dK and dV
 } KeyTiles;
 
 #define TILES ((KeyTiles *)shared_memory)
 
 INLINE void init_key_tiles(void) {
     init_barriers(TILES->queues.step_full, QUEUE, 1);
-    init_barriers(TILES->k_full, K_STAGES, 1), init_barriers(TILES->k_free, K_STAGES, CONSUMER_WARPS);
-    barrier_init(&TILES->v_full, 1), barrier_init(&TILES->v_free, CONSUMER_WARPS);
-    init_barriers(TILES->rows_full, Q_STAGES, 1), init_barriers(TILES->rows_free, Q_STAGES, CONSUMER_WARPS);
+    init_barriers(TILES->k_full, K_STAGES, 1), init_barriers(TILES->k_empty, K_STAGES, CONSUMER_WARPS);
+    barrier_init(&TILES->v_full, 1), barrier_init(&TILES->v_empty, CONSUMER_WARPS);
+    init_barriers(TILES->rows_full, Q_STAGES, 1), init_barriers(TILES->rows_empty, Q_STAGES, CONSUMER_WARPS);
     fence_shared();
 }
 
 typedef struct {
-    Ring rows;
-    uint32_t items, steps;
-} Leader;
+    PipelineState rows;
+    uint32_t work_tiles, steps;
+} Producer;
 
-INLINE void hand_over_staging(Leader *leader) {
-    barrier_wait(&TILES->rows_free[leader->rows.stage], leader->rows.parity);
+INLINE void hand_over_staging(Producer *producer) {
+    barrier_wait(&TILES->rows_empty[producer->rows.stage], producer->rows.phase);
     __syncwarp(); // or a lane could miss that phase
-    release(&TILES->rows_full[leader->rows.stage]);
-    advance(&leader->rows, Q_STAGES);
+    release(&TILES->rows_full[producer->rows.stage]);
+    advance(&producer->rows, Q_STAGES);
 }
 
-INLINE void load_values(const Arguments *a, const Leader *leader, const Item *item) {
-    await_free(&TILES->v_free, ~leader->items & 1);
+INLINE void load_values(const Arguments *a, const Producer *producer, const WorkTile *work_tile) {
+    await_empty(&TILES->v_empty, ~producer->work_tiles & 1);
     if (!elected()) return;
-    barrier_expect(&TILES->v_full, load_tile(TILES->v, TILE_KEYS, VALUE_BOXES, &a->v, tile_slab(item), &TILES->v_full));
+    barrier_expect(&TILES->v_full,
+                   load_tile(TILES->v, TILE_KEYS, VALUE_BOXES, &a->v, tile_slab(work_tile), &TILES->v_full));
 }
 
-INLINE void load_step(const Arguments *a, Leader *leader, const Item *item, QueryBlock block, uint32_t verdict) {
-    const Sequence *s = &item->sequence;
-    Slab slab = {item->batch, block.head, s->q_start + block.row, min(s->queries - block.row, TILE_QUERIES)};
-    // Rows that straddle sectors keep the copy engine so busy that it has no time to ask for them twice.
+INLINE void load_step(const Arguments *a, Producer *producer, const WorkTile *work_tile, QueryBlock block,
+                      uint32_t verdict) {
+    const Sequence *s = &work_tile->sequence;
+    Slab slab = {work_tile->batch, block.head, s->q_start + block.row, min(s->queries - block.row, TILE_QUERIES)};
+    // Rows that straddle sectors keep TMA so busy that it has no time to ask for them twice.
     if (a->q.in_sectors && elected()) prefetch_tile(&a->q, slab), prefetch_tile(&a->d_out, slab);
-    prefetch_bias(&a->work, slab, item->first, s->keys - item->first);
+    prefetch_bias(&a->params, slab, work_tile->first, s->keys - work_tile->first);
     if (verdict & STEP_FIRST) {
-        if (leader->items) hand_over_staging(leader);
-        load_values(a, leader, item);
+        if (producer->work_tiles) hand_over_staging(producer);
+        load_values(a, producer, work_tile);
     }
-    uint32_t stage = leader->rows.stage, next_turn = (uint32_t)item->first / TILE_KEYS + 1;
-    Step step = {slab, verdict % (1 << STEP_FLAG_BITS) | next_turn << STEP_FLAG_BITS, block.row,
-                 origin_of(&a->work, item->batch, block.head)};
-    step.slot = block.slot, step.turn = verdict >> STEP_FLAG_BITS;
+    uint32_t stage = producer->rows.stage, next_semaphore = (uint32_t)work_tile->first / TILE_KEYS + 1;
+    Step step = {slab, verdict % (1 << STEP_FLAG_BITS) | next_semaphore << STEP_FLAG_BITS, block.row,
+                 origin_of(&a->params, work_tile->batch, block.head)};
+    step.row_block = block.row_block, step.semaphore = verdict >> STEP_FLAG_BITS;
     Barrier *full = &TILES->rows_full[stage];
-    if (elected()) publish_step(&TILES->queues, leader->steps, step);
-    if (FUSED) barrier_wait(&TILES->rows_free[stage], leader->rows.parity); // its consumers have fenced
-    else await_free(&TILES->rows_free[stage], leader->rows.parity);
+    if (elected()) publish_step(&TILES->queues, producer->steps, step);
+    if (FUSED) barrier_wait(&TILES->rows_empty[stage], producer->rows.phase); // its consumers have fenced
+    else await_empty(&TILES->rows_empty[stage], producer->rows.phase);
     if (elected()) {
         int bytes = load_tile(TILES->rows[stage][0], TILE_QUERIES, BOXES, &a->q, slab, full);
         bytes += load_tile(TILES->rows[stage][1], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
         load_bytes(shared_address(TILES->statistics[stage]),
-                   a->work.slots.statistics + (int64_t)block.slot * 2 * TILE_QUERIES, STATISTICS_BYTES, full);
+                   a->params.row_blocks.statistics + (int64_t)block.row_block * 2 * TILE_QUERIES, STATISTICS_BYTES,
+                   full);
         barrier_expect(full, bytes + STATISTICS_BYTES);
     }
-    advance(&leader->rows, Q_STAGES), leader->steps++;
+    advance(&producer->rows, Q_STAGES), producer->steps++;
 }
 
-INLINE void lead_item(const Arguments *a, Leader *leader, const Item *item) {
-    const Work *work = &a->work;
-    Range blocks = query_blocks_of(work, item);
-    Walk walk = start_walk(uniform(blocks.end - blocks.begin) * work->group);
+INLINE void produce_tile(const Arguments *a, Producer *producer, const WorkTile *work_tile) {
+    const Params *params = &a->params;
+    Range blocks = query_blocks_of(params, work_tile);
+    Walk walk = start_walk(uniform(blocks.end - blocks.begin) * params->group);
     for (uint32_t verdict = 0; !(verdict & STEP_LAST);) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
-            give_verdicts(&walk,
-                          mine < walk.count
-                              ? judge_queries(work, item, query_block(work, item, blocks.end - 1, mine), STEP_FLAG_BITS)
-                              : 0);
+            give_verdicts(&walk, mine < walk.count ? judge_queries(params, work_tile,
+                                                                   query_block(params, work_tile, blocks.end - 1, mine),
+                                                                   STEP_FLAG_BITS)
+                                                   : 0);
         }
         int candidate;
         verdict = take_step(&walk, &candidate);
         if (!verdict) continue;
-        QueryBlock block = query_block(work, item, blocks.end - 1, candidate);
+        QueryBlock block = query_block(params, work_tile, blocks.end - 1, candidate);
         if (!(verdict & STEP_REAL)) { // no rows, so its dQ goes nowhere
-            block.row = item->sequence.queries, block.slot = work->problem.heads * work->slots.slots_per_head;
+            block.row = work_tile->sequence.queries,
+            block.row_block = params->problem.heads * params->row_blocks.row_blocks_per_head;
             verdict |= STEP_OPENS_DQ | STEP_CLOSES_DQ;
         }
-        load_step(a, leader, item, block, verdict);
+        load_step(a, producer, work_tile, block, verdict);
     }
 }
 
-INLINE void lead(const Arguments *a) {
-    Leader leader = {{0, 1}, 0, 0};
+INLINE void produce(const Arguments *a) {
+    Producer producer = {{0, 1}, 0, 0};
     await_previous_kernel();
-    fence_global(); // the copy engine reads what that kernel wrote
-    for (;; leader.items++) {
-        // Even the first item is claimed: a block that has not started must not hold one that others wait for.
-        uint32_t stage = leader.items % K_STAGES, claim = 0;
-        if (lane() == 0) claim = atomicAdd(a->work.schedule.counter, 1);
-        Item *item = &TILES->queues.items[leader.items % QUEUE];
-        bool exists = describe_item(&a->work, uniform(claim), item);
+    fence_global(); // TMA reads what that kernel wrote
+    for (;; producer.work_tiles++) {
+        // Even the first work tile is claimed: a CTA that has not started must not hold one that others wait for.
+        uint32_t stage = producer.work_tiles % K_STAGES, claim = 0;
+        if (lane() == 0) claim = atomicAdd(a->params.schedule.counter, 1);
+        WorkTile *work_tile = &TILES->queues.work_tiles[producer.work_tiles % QUEUE];
+        bool exists = describe_tile(&a->params, uniform(claim), work_tile);
         if (elected()) {
-            if (exists) prefetch_tile(&a->k, tile_slab(item)), prefetch_tile(&a->v, tile_slab(item));
-            else item->batch = -1;
+            if (exists) prefetch_tile(&a->k, tile_slab(work_tile)), prefetch_tile(&a->v, tile_slab(work_tile));
+            else work_tile->batch = -1;
         }
-        await_free(&TILES->k_free[stage], ~(leader.items / K_STAGES) & 1);
+        await_empty(&TILES->k_empty[stage], ~(producer.work_tiles / K_STAGES) & 1);
         Barrier *full = &TILES->k_full[stage];
         if (elected())
-            barrier_expect(full,
-                           exists ? load_tile(TILES->k[stage], TILE_KEYS, BOXES, &a->k, tile_slab(item), full) : 0);
+            barrier_expect(
+                full, exists ? load_tile(TILES->k[stage], TILE_KEYS, BOXES, &a->k, tile_slab(work_tile), full) : 0);
         if (!exists) break;
-        lead_item(a, &leader, item);
+        produce_tile(a, &producer, work_tile);
     }
-    if (leader.items) hand_over_staging(&leader);
+    if (producer.work_tiles) hand_over_staging(&producer);
     Step end = {{0, 0, 0, 0}, STEP_END};
-    if (elected()) publish_step(&TILES->queues, leader.steps, end);
+    if (elected()) publish_step(&TILES->queues, producer.steps, end);
 }
 
 // Where a consumer warp stands.
 typedef struct {
     int warp;
-    Ring rows;
-    uint32_t item, step, flags;
+    PipelineState rows;
+    uint32_t work_tile, step, flags;
 } Cursor;
 
-INLINE const Item *item_at(const Cursor *at) { return &TILES->queues.items[at->item % QUEUE]; }
+INLINE const WorkTile *work_tile_at(const Cursor *at) { return &TILES->queues.work_tiles[at->work_tile % QUEUE]; }
 INLINE const Step *step_at(uint32_t step) { return &TILES->queues.steps[step % QUEUE]; }
 
 INLINE Corner corner_at(const Cursor *at) {
-    const Item *item = item_at(at);
+    const WorkTile *work_tile = work_tile_at(at);
     const Step *step = step_at(at->step);
-    Corner corner = {
-        &item->sequence, item->batch, step->slab.head, step->first, item->first + 16 * at->warp % TILE_KEYS,
-        step->origin};
+    Corner corner = {&work_tile->sequence,
+                     work_tile->batch,
+                     step->slab.head,
+                     step->first,
+                     work_tile->first + 16 * at->warp % TILE_KEYS,
+                     step->origin};
     return corner;
 }
 
-// Waits for an item's keys and values. Returns false if there is no item.
-INLINE bool await_item(const Cursor *at) {
-    barrier_wait(&TILES->k_full[at->item % K_STAGES], at->item / K_STAGES & 1);
-    if (uniform(item_at(at)->batch) < 0) return false;
-    barrier_wait(&TILES->v_full, at->item & 1);
+// Waits for a work tile's keys and values. Returns false if there is no work tile.
+INLINE bool await_work_tile(const Cursor *at) {
+    barrier_wait(&TILES->k_full[at->work_tile % K_STAGES], at->work_tile / K_STAGES & 1);
+    if (uniform(work_tile_at(at)->batch) < 0) return false;
+    barrier_wait(&TILES->v_full, at->work_tile & 1);
     return true;
 }
 
-INLINE void await_rows(const Cursor *at) { barrier_wait(&TILES->rows_full[at->rows.stage], at->rows.parity); }
-INLINE void release_rows(Cursor *at) { release(&TILES->rows_free[at->rows.stage]), advance(&at->rows, Q_STAGES); }
+INLINE void await_rows(const Cursor *at) { barrier_wait(&TILES->rows_full[at->rows.stage], at->rows.phase); }
+INLINE void release_rows(Cursor *at) { release(&TILES->rows_empty[at->rows.stage]), advance(&at->rows, Q_STAGES); }
 INLINE void read_flags(Cursor *at) { at->flags = uniform(step_at(at->step)->flags); }
 
-INLINE int pieces_of(bool keys) { return keys ? (int)PIECES : VALUE_PIECES; }
+INLINE int k_steps_of(bool keys) { return keys ? (int)K_STEPS : VALUE_K_STEPS; }
 
-// Stores dK or dV through the staging that follows an item's last step.
+// Stores dK or dV through the staging that follows a work tile's last step.
 INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, const float *sums, int boxes_before) {
-    const Problem *p = &a->work.problem;
-    note_lost_gradients(&a->work, sums, 8 * pieces_of(of_keys));
-    float gain = of_keys ? a->work.scoring.after_gain : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
-    Slab slab = result_slab(item_at(at), 16 * at->warp % TILE_KEYS);
+    const Problem *p = &a->params.problem;
+    note_lost_gradients(&a->params, sums, 8 * k_steps_of(of_keys));
+    float gain = of_keys ? a->params.scoring.after_gain : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
+    Slab slab = result_slab(work_tile_at(at), 16 * at->warp % TILE_KEYS);
     store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size, slab, sums,
-               pieces_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
+               k_steps_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
 }

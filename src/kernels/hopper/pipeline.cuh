@@ -1,7 +1,8 @@
-// What every persistent kernel shares. One warp, the leader, takes an item, works
+// What every persistent kernel shares. One warp, the producer, takes a work tile, works
 // out its steps (the blocks that the tile meets) and loads them; consumer warpgroups follow it through queues.
 //
-// All of the leader's lanes wait and loop together. Only then does its state live in uniform registers, and not spill.
+// All of the producer's lanes wait and loop together. Only then does its state live in uniform registers, and not
+// spill.
 #pragma once
 
 #include "kernels/fragment/masking.cuh"
@@ -10,27 +11,27 @@
 #include "kernels/scheduler/claims.cuh"
 
 enum {
-    // The leader runs ahead by no more than the buffers that it fills, so entries need no barrier to free them.
+    // The producer runs ahead by no more than the buffers that it fills, so entries need no barrier to free them.
     QUEUE = 8,
-    CONSUMER_WARPS = 4 * GROUPS,
-    // A block's warps are the leader's warpgroup, the consumers, and those that gather or widen.
-    LOADER_WARPS = GATHERS || FP8 ? 4 * (3 - GROUPS) : 0,
+    CONSUMER_WARPS = 4 * WARPGROUPS,
+    // A CTA's warps are the producer's warpgroup, the consumers, and those that gather or dequantize.
+    LOADER_WARPS = GATHERS || FP8 ? 4 * (3 - WARPGROUPS) : 0,
     THREADS = 32 * (4 + CONSUMER_WARPS + LOADER_WARPS),
-    PRODUCER_REGISTERS = GROUPS == 1   ? 56
-                         : GROUPS == 3 ? 32
-                         : PACKS_HEADS ? 40
-                                       : 24,
-    LOADER_REGISTERS = FP8           ? 40
-                       : GROUPS == 1 ? 112
-                                     : 72,
-    CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - LOADER_WARPS / 4 * LOADER_REGISTERS) / GROUPS / 8 * 8,
+    PRODUCER_REGISTERS = WARPGROUPS == 1   ? 56
+                         : WARPGROUPS == 3 ? 32
+                         : PACKED_GQA      ? 40
+                                           : 24,
+    LOADER_REGISTERS = FP8               ? 40
+                       : WARPGROUPS == 1 ? 112
+                                         : 72,
+    CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - LOADER_WARPS / 4 * LOADER_REGISTERS) / WARPGROUPS / 8 * 8,
 };
 
-// An item with nothing to see gets a stand-in for its only step, which lacks STEP_REAL.
+// A work tile with nothing to see gets a stand-in for its only step, which lacks STEP_REAL.
 enum {
-    STEP_FIRST = 16, // of its item, or in the forward pass of a segment
+    STEP_FIRST = 16, // of its work tile, or in the forward pass of a segment
     STEP_LAST = 32,
-    STEP_END = 64,        // there are no more items
+    STEP_END = 64,        // there are no more work tiles
     STEP_NO_VALUES = 128, // FP8: its values count as zeros
     STEP_FLAG_BITS = 8,
 };
@@ -41,10 +42,11 @@ typedef struct {
     int32_t first;     // row or key
     RandomPair origin; // of the dropout generator
     union {
-        // Key tiles: see Slots. The slot's turn must first reach `turn`; the bits above the flags hold its next value.
+        // Key tiles: see RowBlocks. The row block's turn must first reach `semaphore`; the bits above the flags hold
+        // its next value.
         struct {
-            int32_t slot;
-            uint32_t turn;
+            int32_t row_block;
+            uint32_t semaphore;
         };
         int32_t skipped; // gathering: keys at the tile's start that no row sees, and which are not read
         struct {
@@ -55,17 +57,17 @@ typedef struct {
 
 typedef struct {
     Step steps[QUEUE];
-    Item items[QUEUE];
+    WorkTile work_tiles[QUEUE];
     Barrier step_full[QUEUE];
 } Queues;
 
-// A place in a ring of buffers. A producer starts with parity 1, which finds every buffer free.
+// A place in a ring of buffers. A producer starts with phase 1, which finds every buffer free.
 typedef struct {
-    uint32_t stage, parity;
-} Ring;
+    uint32_t stage, phase;
+} PipelineState;
 
-INLINE void advance(Ring *ring, int stages) {
-    if (++ring->stage == stages) ring->stage = 0, ring->parity ^= 1;
+INLINE void advance(PipelineState *ring, int stages) {
+    if (++ring->stage == stages) ring->stage = 0, ring->phase ^= 1;
 }
 
 INLINE void init_barriers(Barrier *barriers, int count, int arrivals) {
@@ -76,23 +78,23 @@ INLINE void release(Barrier *barrier) {
     if (lane() == 0) barrier_arrive(barrier);
 }
 
-// For a buffer that the copy engine fills next. That is another proxy than the loads which may have read it.
-INLINE void await_free(Barrier *free, uint32_t parity) {
-    barrier_wait(free, parity);
+// For a buffer that TMA fills next. That is another proxy than the loads which may have read it.
+INLINE void await_empty(Barrier *free, uint32_t phase) {
+    barrier_wait(free, phase);
     fence_shared();
 }
 
 // Warpgroups take turns at the tensor cores, so that one's products hide another's exponentials.
 INLINE void take_turn(int warp) {
-    if (TURNS) named_sync(1 + warp / 4);
+    if (PING_PONG) named_sync(1 + warp / 4);
 }
 
 INLINE void pass_turn(int warp) {
-    if (TURNS) named_arrive(1 + (warp / 4 + 1) % GROUPS);
+    if (PING_PONG) named_arrive(1 + (warp / 4 + 1) % WARPGROUPS);
 }
 
-INLINE void start_turns(int warp) {
-    if (warp / 4 == GROUPS - 1) pass_turn(warp);
+INLINE void start_ping_pong(int warp) {
+    if (warp / 4 == WARPGROUPS - 1) pass_turn(warp);
 }
 
 // Warps that await steps by themselves. Consumers see a step when its buffer is full.
@@ -106,41 +108,41 @@ INLINE const Step *await_step(Queues *queues, uint32_t n) {
 INLINE void publish_step(Queues *queues, uint32_t n, Step step) {
     Step *entry = &queues->steps[n % QUEUE];
     entry->slab = step.slab, entry->flags = step.flags, entry->first = step.first;
-    if (KEYS_DOWN) entry->slot = step.slot, entry->turn = step.turn;
+    if (KEYS_DOWN) entry->row_block = step.row_block, entry->semaphore = step.semaphore;
     if (MAY_DROP) entry->origin = step.origin;
     if (GATHERS) entry->skipped = step.skipped;
     if (FP8) entry->key_scale = step.key_scale, entry->value_scale = step.value_scale;
     if (HAS_FOLLOWERS) barrier_arrive(&queues->step_full[n % QUEUE]);
 }
 
-INLINE Slab tile_slab(const Item *item) {
-    const Sequence *s = &item->sequence;
-    Slab slab = {item->batch, item->head, (KEYS_DOWN ? s->k_start : s->q_start) + item->first,
-                 min((KEYS_DOWN ? s->keys : s->queries) - item->first, HEIGHT)};
+INLINE Slab tile_slab(const WorkTile *work_tile) {
+    const Sequence *s = &work_tile->sequence;
+    Slab slab = {work_tile->batch, work_tile->head, (KEYS_DOWN ? s->k_start : s->q_start) + work_tile->first,
+                 min((KEYS_DOWN ? s->keys : s->queries) - work_tile->first, HEIGHT)};
     return slab;
 }
 
 // Where a warp's results go.
-INLINE Slab result_slab(const Item *item, int first_row) {
-    Slab slab = warp_slab(tile_slab(item), first_row);
-    slab.head = item->room;
+INLINE Slab result_slab(const WorkTile *work_tile, int first_row) {
+    Slab slab = warp_slab(tile_slab(work_tile), first_row);
+    slab.head = work_tile->room;
     return slab;
 }
 
 // Brings a step's bias into L2, so that the consumers' loads do not wait for memory.
-INLINE void prefetch_bias(const Work *work, Slab rows, int key, int keys) {
-    bool wanted = GENERAL && !PACKS_HEADS && work->scoring.bias_in_pairs;
+INLINE void prefetch_bias(const Params *params, Slab rows, int key, int keys) {
+    bool wanted = GENERAL && !PACKED_GQA && params->scoring.bias_in_pairs;
     if (!wanted) return;
     ROLLED_FOR (int row = lane(); row < rows.rows; row += 32) {
-        const char *first = element(&work->problem.bias, rows.batch, rows.head, rows.token + row, key);
+        const char *first = element(&params->problem.bias, rows.batch, rows.head, rows.token + row, key);
         UNROLLED_FOR (int i = 0; i < TILE_KEYS; i += BOX_COLUMNS)
             if (i < keys) prefetch_line(first + 2 * i);
     }
     __syncwarp();
 }
 
-// Picks an item's steps out of its candidate blocks, which the leader's lanes judge 32 at a time. It holds one step
-// back, to know which is the last.
+// Picks a work tile's steps out of its candidate blocks, which the producer's lanes judge 32 at a time. It holds one
+// step back, to know which is the last.
 typedef struct {
     int32_t count, next; // candidates, and the first not yet judged
     uint32_t verdict;    // this lane's: a step's flags, or 0

@@ -7,27 +7,28 @@
 enum {
     KEPT_TILES = BACKWARD ? 2 : 1,
     KEY_STAGE_BYTES = (1 + FP8) * KEY_TILE_BYTES, // FP8 values arrive behind their keys
-    HAS_SCOUT = !PACKS_HEADS,
-    WIDENING_WARPS = FP8 ? LOADER_WARPS : 0,
-    VALUE_WARPS = GATHERS && !LATENT ? LOADER_WARPS / 2 : 0,
+    HAS_SCHEDULER = !PACKED_GQA,
+    DEQUANTIZING_WARPS = FP8 ? LOADER_WARPS : 0,
+    VALUE_WARPS = GATHERS && !MLA ? LOADER_WARPS / 2 : 0,
     KEY_WARPS = GATHERS ? LOADER_WARPS - VALUE_WARPS : 0, // they load Q too
     // A loading warp moves a strip of rows at a time, each looked up by one lane.
     EVEN_STRIP = TILE_KEYS / (GATHERS ? KEY_WARPS : 1),
     STRIP = EVEN_STRIP < 32 ? EVEN_STRIP : 32,
     STRIP_ARRIVALS = 32 + 1, // each lane's copies, and the warp's own stores
 };
-static_assert(K_STAGES + 3 + HAS_SCOUT <= QUEUE, "an item would be overwritten while it is still being stored");
-static_assert(!LATENT || V_STAGES == K_STAGES, "latent values share the buffers of their keys");
+static_assert(K_STAGES + 3 + HAS_SCHEDULER <= QUEUE, "an item would be overwritten while it is still being stored");
+static_assert(!MLA || V_STAGES == K_STAGES, "latent values share the buffers of their keys");
 
 typedef struct {
     Queues queues;
-    Barrier q_full[Q_STAGES], q_free[Q_STAGES], k_full[K_STAGES], k_free[K_STAGES], v_full[V_STAGES], v_free[V_STAGES];
-    Barrier item_wanted, item_found;                        // between the leader and the scout
-    Reach reach;                                            // of the item found
+    Barrier q_full[Q_STAGES], q_empty[Q_STAGES], k_full[K_STAGES], k_empty[K_STAGES], v_full[V_STAGES],
+        v_empty[V_STAGES];
+    Barrier tile_wanted, tile_found;                        // between the producer and the scheduler warp
+    Reach reach;                                            // of the work tile found
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each key whose page lies outside the pool
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
     char k[K_STAGES][KEY_STAGE_BYTES];
-    char v[V_STAGES][LATENT ? 1 : (1 + HALVES) * VALUE_TILE_BYTES];
+    char v[V_STAGES][MLA ? 1 : (1 + HALVES) * VALUE_TILE_BYTES];
 } QueryTiles;
 
 #define TILES ((QueryTiles *)shared_memory)
@@ -37,52 +38,52 @@ INLINE void init_query_tiles(void) {
     init_barriers(TILES->q_full, Q_STAGES, KEY_WARPS ? TILE_QUERIES / STRIP * STRIP_ARRIVALS : 1);
     int gathered_keys = TILE_KEYS / STRIP * STRIP_ARRIVALS;
     init_barriers(TILES->k_full, K_STAGES, KEY_WARPS ? gathered_keys : 1);
-    init_barriers(TILES->v_full, V_STAGES, VALUE_WARPS ? gathered_keys : FP8 ? WIDENING_WARPS : 1);
-    init_barriers(TILES->q_free, Q_STAGES, CONSUMER_WARPS);
-    init_barriers(TILES->k_free, K_STAGES, CONSUMER_WARPS + WIDENING_WARPS);
-    init_barriers(TILES->v_free, V_STAGES, CONSUMER_WARPS);
-    if (HAS_SCOUT) barrier_init(&TILES->item_wanted, 1), barrier_init(&TILES->item_found, 1);
+    init_barriers(TILES->v_full, V_STAGES, VALUE_WARPS ? gathered_keys : FP8 ? DEQUANTIZING_WARPS : 1);
+    init_barriers(TILES->q_empty, Q_STAGES, CONSUMER_WARPS);
+    init_barriers(TILES->k_empty, K_STAGES, CONSUMER_WARPS + DEQUANTIZING_WARPS);
+    init_barriers(TILES->v_empty, V_STAGES, CONSUMER_WARPS);
+    if (HAS_SCHEDULER) barrier_init(&TILES->tile_wanted, 1), barrier_init(&TILES->tile_found, 1);
     fence_shared();
 }
 
 // Where a consumer warp stands.
 typedef struct {
     int warp;
-    Ring q, k, v;
-    uint32_t item, step, flags;
+    PipelineState q, k, v;
+    uint32_t work_tile, step, flags;
 } Cursor;
 
-INLINE const Item *item_at(uint32_t item) { return &TILES->queues.items[item % QUEUE]; }
+INLINE const WorkTile *work_tile_at(uint32_t work_tile) { return &TILES->queues.work_tiles[work_tile % QUEUE]; }
 INLINE const Step *step_at(const Cursor *at) { return &TILES->queues.steps[at->step % QUEUE]; }
 INLINE int first_line_of(int warp) { return 16 * (HALVES ? warp % 4 : warp); } // within the tile
 INLINE int half_of(int warp) { return HALVES ? warp / 4 : 0; }
 
-INLINE Corner corner_of(const Work *work, const Item *item, int warp) {
-    Corner corner = {&item->sequence, item->batch, item->head, item->first + first_line_of(warp)};
-    corner.group = work->group;
+INLINE Corner corner_of(const Params *params, const WorkTile *work_tile, int warp) {
+    Corner corner = {&work_tile->sequence, work_tile->batch, work_tile->head, work_tile->first + first_line_of(warp)};
+    corner.group = params->group;
     return corner;
 }
 
-INLINE Corner corner_at(const Work *work, const Cursor *at) {
-    Corner corner = corner_of(work, item_at(at->item), at->warp);
+INLINE Corner corner_at(const Params *params, const Cursor *at) {
+    Corner corner = corner_of(params, work_tile_at(at->work_tile), at->warp);
     corner.key = step_at(at)->first, corner.origin = step_at(at)->origin;
     return corner;
 }
 
-INLINE void await_tile(Barrier *full, uint32_t parity) {
-    barrier_wait(full, parity);
+INLINE void await_stage(Barrier *full, uint32_t phase) {
+    barrier_wait(full, phase);
     if (GATHERS) fence_shared(); // the warps that started its copies did not wait for them
 }
 
-INLINE void await_keys(const Cursor *at) { await_tile(&TILES->k_full[at->k.stage], at->k.parity); }
+INLINE void await_keys(const Cursor *at) { await_stage(&TILES->k_full[at->k.stage], at->k.phase); }
 
 INLINE void await_values(const Cursor *at) {
-    // Latent values came with their keys, and this passes at once.
-    await_tile(LATENT ? &TILES->k_full[at->v.stage] : &TILES->v_full[at->v.stage], at->v.parity);
+    // MLA's values came with their keys, and this passes at once.
+    await_stage(MLA ? &TILES->k_full[at->v.stage] : &TILES->v_full[at->v.stage], at->v.phase);
 }
 
 INLINE const char *values_at(const Cursor *at) {
-    return (LATENT ? TILES->k[at->v.stage] : TILES->v[at->v.stage]) + half_of(at->warp) * VALUE_TILE_BYTES;
+    return (MLA ? TILES->k[at->v.stage] : TILES->v[at->v.stage]) + half_of(at->warp) * VALUE_TILE_BYTES;
 }
 
 INLINE void read_flags(Cursor *at) {
@@ -92,23 +93,23 @@ INLINE void read_flags(Cursor *at) {
     at->flags = uniform(flags);
 }
 
-// Waits for an item's first keys and its queries. Returns false if there is no item.
-INLINE bool await_item(Cursor *at) {
+// Waits for a work tile's first keys and its queries. Returns false if there is no work tile.
+INLINE bool await_work_tile(Cursor *at) {
     await_keys(at);
     read_flags(at);
     if (at->flags & STEP_END) return false;
-    await_tile(&TILES->q_full[at->q.stage], at->q.parity);
+    await_stage(&TILES->q_full[at->q.stage], at->q.phase);
     return true;
 }
 
-INLINE void release_queries(Cursor *at) { release(&TILES->q_free[at->q.stage]), advance(&at->q, Q_STAGES); }
+INLINE void release_queries(Cursor *at) { release(&TILES->q_empty[at->q.stage]), advance(&at->q, Q_STAGES); }
 
 INLINE void release_keys(Cursor *at) {
-    if (!LATENT) release(&TILES->k_free[at->k.stage]);
+    if (!MLA) release(&TILES->k_empty[at->k.stage]);
     advance(&at->k, K_STAGES);
 }
 
 INLINE void release_values(Cursor *at) {
-    release(LATENT ? &TILES->k_free[at->v.stage] : &TILES->v_free[at->v.stage]);
+    release(MLA ? &TILES->k_empty[at->v.stage] : &TILES->v_empty[at->v.stage]);
     advance(&at->v, V_STAGES);
 }

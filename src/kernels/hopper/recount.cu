@@ -4,5 +4,5 @@
 
 KERNEL __launch_bounds__(128) KERNEL_NAME(const __grid_constant__ Arguments a) {
     Loads loads = start_loads(&a);
-    recount_tiles(&a.work, &loads);
+    recount_tiles(&a.params, &loads);
 }

@@ -1,4 +1,4 @@
-// A block is one warpgroup. Several share a multiprocessor and hide one another's loads.
+// A CTA is one warpgroup. Several share an SM and hide one another's loads.
 #pragma once
 
 #include "kernels/fragment/score_tiles.cuh"
@@ -23,12 +23,12 @@ INLINE Loads start_loads(const Arguments *a) {
     return Loads{a, 0};
 }
 
-INLINE void load_score_tile(const Work *work, Corner tile, Loads *loads, bool with_dp) {
+INLINE void load_score_tile(const Params *params, Corner tile, Loads *loads, bool with_dp) {
     if (threadIdx.x) return;
     const Arguments *a = loads->arguments;
     const Sequence *s = tile.sequence;
     Slab rows = {tile.batch, tile.head, s->q_start + tile.row, min(s->queries - tile.row, BIAS_TILE)};
-    Slab keys = {tile.batch, tile.head / work->group, s->k_start + tile.key, min(s->keys - tile.key, BIAS_TILE)};
+    Slab keys = {tile.batch, tile.head / params->group, s->k_start + tile.key, min(s->keys - tile.key, BIAS_TILE)};
     int bytes = load_tile(OWN->q, BIAS_TILE, BOXES, &a->q, rows, &OWN->full);
     bytes += load_tile(OWN->k, BIAS_TILE, BOXES, &a->k, keys, &OWN->full);
     if (with_dp) bytes += load_tile(OWN->d_out, BIAS_TILE, BOXES, &a->d_out, rows, &OWN->full);
@@ -36,12 +36,12 @@ INLINE void load_score_tile(const Work *work, Corner tile, Loads *loads, bool wi
     barrier_expect(&OWN->full, bytes);
 }
 
-INLINE void multiply_score_tile(const Work *, Corner, Loads *loads, float *s, float *dp) {
+INLINE void multiply_score_tile(const Params *, Corner, Loads *loads, float *s, float *dp) {
     barrier_wait(&OWN->full, loads->count++ & 1);
     __syncwarp();
     mma_fence();
-    issue_scores(s, PIECES, OWN->q, 0, NULL, 0, OWN->k);
-    if (dp) issue_scores(dp, PIECES, OWN->d_out, 0, NULL, 0, OWN->v);
+    issue_scores(s, K_STEPS, OWN->q, 0, NULL, 0, OWN->k);
+    if (dp) issue_scores(dp, K_STEPS, OWN->d_out, 0, NULL, 0, OWN->v);
     MMA_WAIT(0);
     pin(s, SCORES);
     if (dp) pin(dp, SCORES);

@@ -52,8 +52,8 @@ INLINE void store_tile_box(const TensorMap *map, Slab slab, int box, uint32_t fr
 }
 
 // Loads the k-th piece along the head size of 16 rows of a tile.
-INLINE void load_tile_piece(uint32_t *piece, const void *tile, int tile_rows, int row, int k) {
-    load_piece(piece, piece_address(shared_address(tile) + (k / 4 * tile_rows + row) * ROW_BYTES, k % 4));
+INLINE void load_tile_matrix(uint32_t *matrix, const void *tile, int tile_rows, int row, int k) {
+    load_matrix(matrix, matrix_address(shared_address(tile) + (k / 4 * tile_rows + row) * ROW_BYTES, k % 4));
 }
 
 // s = (64 rows of `lines`, from `first`) x `positions`', over `depth` pieces. The first `held` come from registers.
@@ -80,7 +80,7 @@ INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights
                              b + (first / BOX_COLUMNS * WIDTH * ROW_BYTES + k * WARP_BOX_BYTES) / 16, add || k > 0);
 }
 
-// Writing a warp's 16 rows of accumulators to a tensor. Warps store on their own, so no block-wide barrier is needed.
+// Writing a warp's 16 rows of accumulators to a tensor. Warps store on their own, so no CTA-wide barrier is needed.
 
 INLINE Slab warp_slab(Slab tile, int first_row) {
     Slab mine = {tile.batch, tile.head, tile.token + first_row, min(max(tile.rows - first_row, 0), STORE_ROWS)};
@@ -102,10 +102,10 @@ INLINE void store_float32_box(const View *view, int columns, Slab slab, int box,
 
 INLINE void stage_box(uint32_t staging, const float *x, int pieces, const float *factor) {
     UNROLLED_FOR (int k = 0; k < pieces; k++) {
-        uint32_t piece[4];
+        uint32_t matrix[4];
         UNROLLED_FOR (int i = 0; i < 4; i++)
-            piece[i] = pack_pair(OUT_TYPE, x[8 * k + 2 * i] * factor[i % 2], x[8 * k + 2 * i + 1] * factor[i % 2]);
-        store_piece(piece_address(staging, k), piece);
+            matrix[i] = pack_pair(OUT_TYPE, x[8 * k + 2 * i] * factor[i % 2], x[8 * k + 2 * i + 1] * factor[i % 2]);
+        store_matrix(matrix_address(staging, k), matrix);
     }
 }
 

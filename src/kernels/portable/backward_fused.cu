@@ -1,4 +1,4 @@
-// The backward pass in one sweep, with the same bits on every run. A block owns a tile of keys with their dK and dV.
+// The backward pass in one sweep, with the same bits on every run. A CTA owns a tile of keys with their dK and dV.
 // A step's weights and dS pass through shared memory, so that each product is cut among the warps as suits it best.
 //
 // Key tiles add to a block of dQ in rising order. The first stores its share and the last rounds the sum into the
@@ -45,7 +45,7 @@ INLINE Tile rows_tile(uint32_t stage, bool second) {
 
 // Past the last step it brings zeros: without a branch, its arithmetic can run under the products.
 INLINE void load_rows(const Problem *p, uint32_t stage, Step step, bool second) {
-    Rows rows = from_row(query_rows(p, &own.item.sequence, own.item.batch, step.head, second), step.first);
+    Rows rows = from_row(query_rows(p, &own.work_tile.sequence, own.work_tile.batch, step.head, second), step.first);
     rows.count = step.flags ? rows.count : 0;
     copy_rows(rows_tile(stage, second), BAND_BOXES, rows);
 }
@@ -70,10 +70,11 @@ INLINE void share_fragment(Tile tile, int row, int fragment, const float *x) {
 
 // Of the fragments from the warp's `done`-th on. The first round also starts the loads: of the next step if there is
 // a stage for it, and else of this step's Q, which has the time of dP to arrive.
-INLINE void share_gradients(const Work *work, Step step, Step next, uint32_t stage, int done) {
-    const Problem *p = &work->problem;
+INLINE void share_gradients(const Params *params, Step step, Step next, uint32_t stage, int done) {
+    const Problem *p = &params->problem;
     int row = 16 * (my_warp() / WARPS_ACROSS * SCORE_DOWN + done);
-    const float *statistics = work->slots.statistics + (int64_t)step.slot * 2 * TILE_QUERIES + row + my_lane() / 4;
+    const float *statistics =
+        params->row_blocks.statistics + (int64_t)step.row_block * 2 * TILE_QUERIES + row + my_lane() / 4;
     float s[FRAGMENTS * SCORES], dp[FRAGMENTS * SCORES], lse[2 * FRAGMENTS], delta[2 * FRAGMENTS];
     bool edge = step.flags & STEP_EDGE;
     Early early[FRAGMENTS];
@@ -81,18 +82,18 @@ INLINE void share_gradients(const Work *work, Step step, Step next, uint32_t sta
     UNROLLED_FOR (int i = 0; i < 2 * FRAGMENTS; i++)
         lse[i] = statistics[8 * i], delta[i] = statistics[TILE_QUERIES + 8 * i];
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
-        start_early(work, corner_at(work, step, row + 16 * f, first_score_key()), &early[f]);
+        start_early(params, corner_at(params, step, row + 16 * f, first_score_key()), &early[f]);
     if (Q_STAGES == 1) multiply_rows(dp, rows_tile(0, true), row, V_TILE);
     if (!done && Q_STAGES == 1) await_tiles();
     multiply_rows(s, rows_tile(stage, false), row, K_TILE);
     if (!done && Q_STAGES == 2) load_rows(p, stage ^ 1, next, false), load_rows(p, stage ^ 1, next, true);
     if (Q_STAGES == 2) multiply_rows(dp, rows_tile(stage, true), row, V_TILE);
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
-        start_gradients(work, corner_at(work, step, row + 16 * f, first_score_key()), &early[f], s + f * SCORES,
+        start_gradients(params, corner_at(params, step, row + 16 * f, first_score_key()), &early[f], s + f * SCORES,
                         lse + 2 * f);
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
-        Corner at = corner_at(work, step, row + 16 * f, first_score_key());
-        finish_gradients(work, at, &early[f], edge, visible_bits(p, at, edge), s + f * SCORES, dp + f * SCORES,
+        Corner at = corner_at(params, step, row + 16 * f, first_score_key());
+        finish_gradients(params, at, &early[f], edge, visible_bits(p, at, edge), s + f * SCORES, dp + f * SCORES,
                          lse + 2 * f, delta + 2 * f);
         share_fragment(P_TILE, row, f, s + f * SCORES), share_fragment(DS_TILE, row, f, dp + f * SCORES);
     }
@@ -104,88 +105,92 @@ INLINE void add_key_gradient(float *sums, Tile scores, Tile rows) {
 }
 
 // It is this tile's turn. The sums lie in the order of the registers.
-INLINE void add_query_gradient(const Work *work, Step step) {
-    const Problem *p = &work->problem;
+INLINE void add_query_gradient(const Params *params, Step step) {
+    const Problem *p = &params->problem;
     int down = my_warp() % DQ_WARPS * DQ_DOWN, across = my_warp() / DQ_WARPS * DQ_ACROSS;
-    float dq[DQ_SUMS], *sums = work->slots.dq_sums + (int64_t)step.slot * TILE_QUERIES * D + threadIdx.x;
+    float dq[DQ_SUMS], *sums = params->row_blocks.dq_sums + (int64_t)step.row_block * TILE_QUERIES * D + threadIdx.x;
     bool opens = step.flags & STEP_OPENS_DQ, closes = step.flags & STEP_CLOSES_DQ;
     clear(dq, DQ_SUMS);
     if (closes && !opens)
         UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) dq[i] = __ldcg(sums + i * THREADS);
     multiply(dq, left_factor(DS_TILE, false, down), DQ_DOWN, right_factor(K_TILE, true, across), DQ_ACROSS, TILE_KEYS);
-    if (closes) note_lost_gradients(work, dq, DQ_SUMS);
+    if (closes) note_lost_gradients(params, dq, DQ_SUMS);
     if (closes)
-        store_fragments(
-            query_gradient(p, &own.item.sequence, own.item.batch, step.head, step.first + 16 * down, 16 * across), dq,
-            DQ_DOWN, 16 * DQ_ACROSS, work->scoring.after_gain);
+        store_fragments(query_gradient(p, &own.work_tile.sequence, own.work_tile.batch, step.head,
+                                       step.first + 16 * down, 16 * across),
+                        dq, DQ_DOWN, 16 * DQ_ACROSS, params->scoring.after_gain);
     else if (opens)
         UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) sums[i * THREADS] = dq[i];
     else
         UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) add_float(sums + i * THREADS, dq[i]);
 }
 
-// After a barrier that follows the block's additions.
-INLINE void pass_turn(uint32_t *turn) {
-    if (turn && threadIdx.x == PASSING_THREAD) store_release(turn, (uint32_t)own.item.first / TILE_KEYS + 1);
+// After a barrier that follows the CTA's additions.
+INLINE void release_semaphore(uint32_t *semaphore) {
+    if (semaphore && threadIdx.x == PASSING_THREAD)
+        store_release(semaphore, (uint32_t)own.work_tile.first / TILE_KEYS + 1);
 }
 
-INLINE void sum_gradients(const Work *work, float *dk, float *dv) {
-    const Problem *p = &work->problem;
-    const Item *item = &own.item;
+INLINE void sum_gradients(const Params *params, float *dk, float *dv) {
+    const Problem *p = &params->problem;
+    const WorkTile *work_tile = &own.work_tile;
     int taken = 0;
-    Step step = next_step(work, &taken);
+    Step step = next_step(params, &taken);
     if (!step.flags) return;
     UNROLLED_FOR (int second = 0; second < 2; second++)
-        copy_rows(second ? V_TILE : K_TILE, BAND_BOXES,
-                  from_row(key_rows(p, &item->sequence, item->batch, item->head, second), item->first));
+        copy_rows(
+            second ? V_TILE : K_TILE, BAND_BOXES,
+            from_row(key_rows(p, &work_tile->sequence, work_tile->batch, work_tile->head, second), work_tile->first));
     load_rows(p, 0, step, true);
     if (Q_STAGES == 2) load_rows(p, 0, step, false);
-    uint32_t *held_turn = NULL;
+    uint32_t *held_semaphore = NULL;
     float4 earlier[2][KEY_SUMS / 4];
     ROLLED_FOR (uint32_t steps = 0; step.flags;) {
         uint32_t stage = steps % Q_STAGES;
-        Step next = next_step(work, &taken);
-        uint32_t *turn = work->slots.turns + 2 * (int64_t)step.slot, awaited = step.flags >> STEP_FLAG_BITS;
+        Step next = next_step(params, &taken);
+        uint32_t *semaphore = params->row_blocks.semaphores + 2 * (int64_t)step.row_block,
+                 awaited = step.flags >> STEP_FLAG_BITS;
         await_tiles();
-        pass_turn(held_turn);
-        // An early look usually spares the block the wait for memory below.
+        release_semaphore(held_semaphore);
+        // An early look usually spares the CTA the wait for memory below.
         uint32_t seen = awaited;
-        if (threadIdx.x == WAITING_THREAD && awaited) seen = load_acquire(turn);
+        if (threadIdx.x == WAITING_THREAD && awaited) seen = load_acquire(semaphore);
         __syncwarp();
         UNROLLED_FOR (int done = 0; done < SCORE_DOWN; done += FRAGMENTS)
-            share_gradients(work, step, next, stage, done);
+            share_gradients(params, step, next, stage, done);
         if (Q_STAGES == 1) { // dV comes first, so that the next dO can start
             __syncthreads();
             add_key_gradient(dv, P_TILE, rows_tile(0, true));
         }
-        if (seen != awaited) await_count(turn, awaited);
+        if (seen != awaited) await_count(semaphore, awaited);
         __syncthreads();
         if (Q_STAGES == 1) load_rows(p, 0, next, true);
-        add_query_gradient(work, step);
+        add_query_gradient(params, step);
         if (Q_STAGES == 2) add_key_gradient(dv, P_TILE, rows_tile(stage, true));
         add_key_gradient(dk, DS_TILE, rows_tile(stage, false));
-        held_turn = step.flags & STEP_CLOSES_DQ ? NULL : turn, step = next;
+        held_semaphore = step.flags & STEP_CLOSES_DQ ? NULL : semaphore, step = next;
         UNROLLED_FOR (int second = 0; second < 2; second++)
             fold_after_step(earlier[second], steps + 1, !step.flags, second ? dv : dk, KEY_SUMS);
         steps++;
     }
     await_tiles();
-    pass_turn(held_turn);
+    release_semaphore(held_semaphore);
     __syncwarp();
 }
 
-KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {
-    const Problem *p = &work.problem;
-    const Item *item = &own.item;
-    // Blocks may start in any order, and one that has not started must not hold an item that others wait for.
-    if (!take_item(&work, uniform(threadIdx.x == 0 ? atomicAdd(work.schedule.counter, 1) : 0))) return;
+KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {
+    const Problem *p = &params.problem;
+    const WorkTile *work_tile = &own.work_tile;
+    // CTAs may start in any order, and one that has not started must not hold a work tile that others wait for.
+    if (!take_tile(&params, uniform(threadIdx.x == 0 ? atomicAdd(params.schedule.counter, 1) : 0))) return;
     float dk[KEY_SUMS], dv[KEY_SUMS];
     clear(dk, KEY_SUMS), clear(dv, KEY_SUMS);
-    sum_gradients(&work, dk, dv);
-    note_lost_gradients(&work, dk, KEY_SUMS), note_lost_gradients(&work, dv, KEY_SUMS);
-    int key = item->first + my_warp() % KEY_WARPS * KEY_DOWN * 16, column = my_warp() / KEY_WARPS * KEY_ACROSS * 16;
+    sum_gradients(&params, dk, dv);
+    note_lost_gradients(&params, dk, KEY_SUMS), note_lost_gradients(&params, dv, KEY_SUMS);
+    int key = work_tile->first + my_warp() % KEY_WARPS * KEY_DOWN * 16,
+        column = my_warp() / KEY_WARPS * KEY_ACROSS * 16;
     UNROLLED_FOR (int second = 0; second < 2; second++)
-        store_fragments(key_gradient(p, &item->sequence, item->batch, item->room, key, column, second),
+        store_fragments(key_gradient(p, &work_tile->sequence, work_tile->batch, work_tile->room, key, column, second),
                         second ? dv : dk, KEY_DOWN, 16 * KEY_ACROSS,
-                        second ? p->dropout_gain : work.scoring.after_gain);
+                        second ? p->dropout_gain : params.scoring.after_gain);
 }

@@ -1,24 +1,24 @@
 // The backward sweep for dK and dV.
 #include "kernels/portable/sweep.cuh"
 
-INLINE void store_slice(const Work *work, bool of_values, int column, const float *sums) {
-    const Problem *p = &work->problem;
-    const Item *item = &own.item;
-    int key = item->first + 16 * my_warp();
-    store_fragments(key_gradient(p, &item->sequence, item->batch, item->room, key, column, of_values), sums, 1, SLICE,
-                    of_values ? p->dropout_gain : work->scoring.after_gain);
+INLINE void store_slice(const Params *params, bool of_values, int column, const float *sums) {
+    const Problem *p = &params->problem;
+    const WorkTile *work_tile = &own.work_tile;
+    int key = work_tile->first + 16 * my_warp();
+    store_fragments(key_gradient(p, &work_tile->sequence, work_tile->batch, work_tile->room, key, column, of_values),
+                    sums, 1, SLICE, of_values ? p->dropout_gain : params->scoring.after_gain);
 }
 
-KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {
-    const Problem *p = &work.problem;
-    if (!take_item(&work, blockIdx.x)) return;
+KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {
+    const Problem *p = &params.problem;
+    if (!take_tile(&params, blockIdx.x)) return;
     ROLLED_FOR (int of_values = 0; of_values <= !SUMS_BOTH; of_values++) {
         int columns = SUMS_BOTH ? max(p->head_size, p->value_size) : of_values ? p->value_size : p->head_size;
         ROLLED_FOR (int column = 0; column < columns; column += SLICE) {
             float sums[SLICE / 2], dv[SLICE / 2];
-            sum_slice(&work, of_values, column, sums, dv);
-            store_slice(&work, of_values, column, sums);
-            if (SUMS_BOTH) store_slice(&work, true, column, dv);
+            sum_slice(&params, of_values, column, sums, dv);
+            store_slice(&params, of_values, column, sums);
+            if (SUMS_BOTH) store_slice(&params, true, column, dv);
         }
     }
 }

@@ -1,15 +1,15 @@
 // The backward sweep for dQ.
 #include "kernels/portable/sweep.cuh"
 
-KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {
-    const Problem *p = &work.problem;
-    const Item *item = &own.item;
-    if (!take_item(&work, blockIdx.x)) return;
+KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {
+    const Problem *p = &params.problem;
+    const WorkTile *work_tile = &own.work_tile;
+    if (!take_tile(&params, blockIdx.x)) return;
     ROLLED_FOR (int column = 0; column < p->head_size; column += SLICE) {
         float sums[SLICE / 2];
-        sum_slice(&work, false, column, sums, NULL);
-        int row = item->first + 16 * my_warp();
-        store_fragments(query_gradient(p, &item->sequence, item->batch, item->room, row, column), sums, 1, SLICE,
-                        work.scoring.after_gain);
+        sum_slice(&params, false, column, sums, NULL);
+        int row = work_tile->first + 16 * my_warp();
+        store_fragments(query_gradient(p, &work_tile->sequence, work_tile->batch, work_tile->room, row, column), sums,
+                        1, SLICE, params.scoring.after_gain);
     }
 }

@@ -4,10 +4,10 @@
 
 static_assert(sizeof(BiasSums) <= SHARED_BYTES, "shared memory");
 
-KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Work work) {
+KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {
     Loads loads = {0};
-    for (int64_t tile = blockIdx.x; tile < bias_tiles(&work.problem); tile += gridDim.x) {
-        own_tile(&work, tile, &loads, *(BiasSums *)shared_memory);
+    for (int64_t tile = blockIdx.x; tile < bias_tiles(&params.problem); tile += gridDim.x) {
+        own_tile(&params, tile, &loads, *(BiasSums *)shared_memory);
         __syncthreads();
     }
 }

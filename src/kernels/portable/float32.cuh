@@ -30,7 +30,7 @@ INLINE void add_16_terms(float *d, const uint32_t (*a)[4], const uint32_t *b0, c
 
 // Adds 16 terms, from the k-th piece on, to a row of 16 x 16 sums for each of `down` left factors.
 INLINE void add_across(float *d, const uint32_t (*a)[2][4], int down, Factor right, int across, int k) {
-    bool rounds = !BACKWARD || !right.turned; // nothing magnifies a gradient's last bits
+    bool rounds = !BACKWARD || !right.transposed; // nothing magnifies a gradient's last bits
     UNROLLED_FOR (int j = 0; j < across; j++) {
         uint32_t b[2][4];
         load_factor(b[0], right, j, k), load_factor(b[1], right, j, k + 1);

@@ -26,18 +26,19 @@ typedef struct {
 INLINE Tile key_tile(uint32_t stage) { return Tile{stage, TILE_KEYS}; }
 INLINE Tile query_tile(uint32_t stage) { return Tile{STREAMS ? stage + QUERY_BYTES : 2 * STAGE_BYTES, TILE_QUERIES}; }
 
-INLINE void load_queries(const Work *work, Loads *loads, int column) {
-    const Problem *p = &work->problem;
-    const Item *item = &own.item;
+INLINE void load_queries(const Params *params, Loads *loads, int column) {
+    const Problem *p = &params->problem;
+    const WorkTile *work_tile = &own.work_tile;
     Tile tile = query_tile(loads->stage);
     if (!GATHERS)
-        return copy_rows(tile, BAND_BOXES,
-                         from_row(query_rows(p, &item->sequence, item->batch, item->head, false), item->first));
-    uint32_t line = item->first + my_row_in(tile), group = PACKS_HEADS ? work->group : 1;
+        return copy_rows(
+            tile, BAND_BOXES,
+            from_row(query_rows(p, &work_tile->sequence, work_tile->batch, work_tile->head, false), work_tile->first));
+    uint32_t line = work_tile->first + my_row_in(tile), group = PACKED_GQA ? params->group : 1;
     int token = line / group;
-    Place place = {token < item->sequence.queries ? item->batch : -1, item->sequence.q_start + token};
-    loads->query_scale = gather_rows(tile, BAND_BOXES, &p->q, &p->q_scale, item->head * group + line % group, place,
-                                     Range{column, p->head_size}, 0);
+    Place place = {token < work_tile->sequence.queries ? work_tile->batch : -1, work_tile->sequence.q_start + token};
+    loads->query_scale = gather_rows(tile, BAND_BOXES, &p->q, &p->q_scale, work_tile->head * group + line % group,
+                                     place, Range{column, p->head_size}, 0);
 }
 
 // Keys that no row may see are not read.
@@ -45,40 +46,40 @@ INLINE Place look_up(const Problem *p, Step step, bool notes_holes) {
     Tile tile = key_tile(0);
     int key = step.first + my_row_in(tile), bytes = strip_of(tile) / 8;
     bool wanted = (int)my_lane() < strip_of(tile) && covers(own.reach.any, key, 1);
-    Place place = wanted ? place_of_key(p, own.item.batch, own.item.sequence.k_start, key) : Place{-1, 0};
+    Place place = wanted ? place_of_key(p, own.work_tile.batch, own.work_tile.sequence.k_start, key) : Place{-1, 0};
     if (!notes_holes) return place;
     uint32_t missing = __ballot_sync(ALL_LANES, wanted && place.batch < 0);
     if ((int)my_lane() < bytes) ((uint8_t *)holes)[my_warp() * bytes + my_lane()] = missing >> 8 * my_lane();
     return place;
 }
 
-INLINE void load_band(const Work *work, Loads *loads, Step step, int column) {
-    const Problem *p = &work->problem;
+INLINE void load_band(const Params *params, Loads *loads, Step step, int column) {
+    const Problem *p = &params->problem;
     if (!GATHERS) return copy_rows(key_tile(loads->stage), BAND_BOXES, from_row(loads->keys, step.first));
     loads->scale = gather_rows(key_tile(loads->stage), BAND_BOXES, &p->k, &p->k_scale, loads->key_head,
-                               look_up(p, step, true), Range{column, p->head_size}, loose_columns(work, false));
-    if (STREAMS) load_queries(work, loads, column);
+                               look_up(p, step, true), Range{column, p->head_size}, unaligned_columns(params, false));
+    if (STREAMS) load_queries(params, loads, column);
 }
 
-INLINE void load_slice(const Work *work, Loads *loads, Step step, int column) {
-    const Problem *p = &work->problem;
+INLINE void load_slice(const Params *params, Loads *loads, Step step, int column) {
+    const Problem *p = &params->problem;
     if (!GATHERS) return copy_rows(key_tile(loads->stage), SLICE_BOXES, from_row(loads->values, step.first));
     loads->scale = gather_rows(key_tile(loads->stage), SLICE_BOXES, &p->v, &p->v_scale, loads->key_head,
-                               look_up(p, step, false), Range{column, p->value_size}, loose_columns(work, true));
+                               look_up(p, step, false), Range{column, p->value_size}, unaligned_columns(params, true));
 }
 
 // Starts all that the first step's scores need.
-INLINE Loads start_loads(const Work *work, Step step) {
-    const Problem *p = &work->problem;
-    const Item *item = &own.item;
-    Loads loads = {0, PACKS_HEADS ? item->head : (int)((uint32_t)item->head / work->group)};
-    loads.keys = key_rows(p, &item->sequence, item->batch, loads.key_head, false);
-    loads.values = key_rows(p, &item->sequence, item->batch, loads.key_head, true);
-    if (!STREAMS) load_queries(work, &loads, 0);
-    load_band(work, &loads, step, 0);
+INLINE Loads start_loads(const Params *params, Step step) {
+    const Problem *p = &params->problem;
+    const WorkTile *work_tile = &own.work_tile;
+    Loads loads = {0, PACKED_GQA ? work_tile->head : (int)((uint32_t)work_tile->head / params->group)};
+    loads.keys = key_rows(p, &work_tile->sequence, work_tile->batch, loads.key_head, false);
+    loads.values = key_rows(p, &work_tile->sequence, work_tile->batch, loads.key_head, true);
+    if (!STREAMS) load_queries(params, &loads, 0);
+    load_band(params, &loads, step, 0);
     if (GATHERS && !STREAMS && p->q.type != TYPE) {
         await_copies();
-        widen_rows(query_tile(0), BAND_BOXES, p->q.type, loads.query_scale);
+        dequantize_rows(query_tile(0), BAND_BOXES, p->q.type, loads.query_scale);
     }
     return loads;
 }
@@ -88,8 +89,8 @@ INLINE uint32_t await_stage(const Problem *p, Loads *loads, bool slice) {
     uint32_t full = STREAMS ? loads->stage : slice * STAGE_BYTES;
     await_copies();
     if (GATHERS)
-        widen_rows(key_tile(full), slice ? SLICE_BOXES : BAND_BOXES, slice ? p->v.type : p->k.type, loads->scale);
-    if (STREAMS && !slice) widen_rows(query_tile(full), BAND_BOXES, p->q.type, loads->query_scale);
+        dequantize_rows(key_tile(full), slice ? SLICE_BOXES : BAND_BOXES, slice ? p->v.type : p->k.type, loads->scale);
+    if (STREAMS && !slice) dequantize_rows(query_tile(full), BAND_BOXES, p->q.type, loads->query_scale);
     __syncthreads();
     loads->stage = full ^ STAGE_BYTES;
     return full;

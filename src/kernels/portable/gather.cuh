@@ -1,5 +1,5 @@
 // Copying rows that each lie somewhere else, and may have a narrower type. A warp takes a strip of the tile, four rows
-// at a time. A narrow chunk lands at the start of its place, and the thread that fetched it widens it there.
+// at a time. A narrow chunk lands at the start of its place, and the thread that fetched it dequantizes it there.
 #pragma once
 
 #include "kernels/portable/tiles.cuh"
@@ -21,36 +21,38 @@ INLINE void copy_strip(Tile tile, int boxes, Address row, int bytes, int columns
     }
 }
 
-INLINE void copy_loose_strip(Tile tile, int boxes, const View *view, Address row, int columns) {
+INLINE void copy_unaligned_strip(Tile tile, int boxes, const View *view, Address row, int columns) {
     ROLLED_FOR (int n = 0; n < strip_of(tile) / 4 * boxes; n++) {
         int within = n / boxes * 4 + my_lane() / 8, chunk = n % boxes * 8 + my_lane() % 8;
         Address from = __shfl_sync(ALL_LANES, row, within);
         uint4 *to = (uint4 *)(shared_memory + chunk_offset(tile, my_warp() * strip_of(tile) + within, chunk));
-        if (is_eight_bit(view->type)) *to = load_loose_chunk(view, 1, from, chunk * CHUNK_ELEMENTS, columns);
-        else if (!FLOAT32 || view->type != TYPE) *to = load_loose_chunk(view, 2, from, chunk * CHUNK_ELEMENTS, columns);
-        else *to = load_loose_chunk(view, 4, from, chunk * CHUNK_ELEMENTS, columns);
+        if (is_eight_bit(view->type)) *to = load_unaligned_chunk(view, 1, from, chunk * CHUNK_ELEMENTS, columns);
+        else if (!FLOAT32 || view->type != TYPE)
+            *to = load_unaligned_chunk(view, 2, from, chunk * CHUNK_ELEMENTS, columns);
+        else *to = load_unaligned_chunk(view, 4, from, chunk * CHUNK_ELEMENTS, columns);
     }
 }
 
-// Each lane gives the place of my_row_in(tile), and gets its scale for widen_rows().
+// Each lane gives the place of my_row_in(tile), and gets its scale for dequantize_rows().
 INLINE float gather_rows(Tile tile, int boxes, const View *view, const Scales *scales, int head, Place place,
-                         Range columns, int loose_columns) {
+                         Range columns, int unaligned_columns) {
     bool real = place.batch >= 0;
     Address row = real ? (Address)element(view, place.batch, head, place.row, columns.begin) : 0;
     int count = columns.end - columns.begin;
-    if (RARELY(loose_columns)) copy_loose_strip(tile, boxes, view, row, loose_columns - columns.begin);
+    if (RARELY(unaligned_columns)) copy_unaligned_strip(tile, boxes, view, row, unaligned_columns - columns.begin);
     else if (view->type == TYPE) copy_strip(tile, boxes, row, 16, count);
     else if (FLOAT32 && is_eight_bit(view->type)) copy_strip(tile, boxes, row, 4, count);
     else copy_strip(tile, boxes, row, 8, count);
     return real ? scale_at(scales, place.batch, head, place.row) : 0;
 }
 
-// Each value is multiplied in float32 and rounded once, as if the tensor had been widened beforehand.
-INLINE uint4 widen_chunk(int type, uint2 narrow, float scale) {
+// Each value is multiplied in float32 and rounded once, as if the tensor had been dequantized beforehand.
+INLINE uint4 dequantize_chunk(int type, uint2 narrow, float scale) {
     float x[8];
     UNROLLED_FOR (int i = 0; i < CHUNK_ELEMENTS; i++)
         x[i] = is_eight_bit(type)
-                   ? half_of_pair(EXA_FLOAT16, widen_pair(type, i < 4 ? narrow.x : narrow.y, i / 2 % 2), i % 2) * scale
+                   ? half_of_pair(EXA_FLOAT16, halves_of_bytes(type, i < 4 ? narrow.x : narrow.y, i / 2 % 2), i % 2) *
+                         scale
                    : half_of_pair(type, i < 2 ? narrow.x : narrow.y, i % 2);
     uint32_t words[4];
     UNROLLED_FOR (int i = 0; i < 4; i++)
@@ -59,7 +61,7 @@ INLINE uint4 widen_chunk(int type, uint2 narrow, float scale) {
 }
 
 // After this thread's copies have landed.
-INLINE void widen_rows(Tile tile, int boxes, int type, float row_scale) {
+INLINE void dequantize_rows(Tile tile, int boxes, int type, float row_scale) {
     if (type == TYPE) return;
     ROLLED_FOR (int down = 0; down < strip_of(tile); down += 4) {
         int within = down + my_lane() / 8;
@@ -68,10 +70,10 @@ INLINE void widen_rows(Tile tile, int boxes, int type, float row_scale) {
         ROLLED_FOR (int box = 0; box < boxes; box++) {
             uint4 *chunk = (uint4 *)(first + box * tile.height * ROW_BYTES), whole = *chunk;
             uint2 narrow = {whole.x, whole.y};
-            if (type == EXA_FLOAT8_E4M3) *chunk = widen_chunk(EXA_FLOAT8_E4M3, narrow, scale);
-            else if (type == EXA_INT8) *chunk = widen_chunk(EXA_INT8, narrow, scale);
-            else if (type == EXA_FLOAT8_E5M2 || !FLOAT32) *chunk = widen_chunk(EXA_FLOAT8_E5M2, narrow, scale);
-            else *chunk = widen_chunk(type == EXA_FLOAT16 ? EXA_FLOAT16 : EXA_BFLOAT16, narrow, scale);
+            if (type == EXA_FLOAT8_E4M3) *chunk = dequantize_chunk(EXA_FLOAT8_E4M3, narrow, scale);
+            else if (type == EXA_INT8) *chunk = dequantize_chunk(EXA_INT8, narrow, scale);
+            else if (type == EXA_FLOAT8_E5M2 || !FLOAT32) *chunk = dequantize_chunk(EXA_FLOAT8_E5M2, narrow, scale);
+            else *chunk = dequantize_chunk(type == EXA_FLOAT16 ? EXA_FLOAT16 : EXA_BFLOAT16, narrow, scale);
         }
     }
 }

@@ -26,23 +26,24 @@ INLINE uint32_t read_holes(Step *step) {
     return mine;
 }
 
-INLINE void make_scores(const Work *work, Corner at, bool edge, uint32_t my_holes, float *s) {
+INLINE void make_scores(const Params *params, Corner at, bool edge, uint32_t my_holes, float *s) {
     Early early;
-    start_early(work, at, &early);
-    cap_products(work, s);
-    finish_scores(work, at, &early, s);
+    start_early(params, at, &early);
+    cap_products(params, s);
+    finish_scores(params, at, &early, s);
     if (!RARELY(edge)) return;
-    Bits visible = visible_bits(&work->problem, at, true);
+    Bits visible = visible_bits(&params->problem, at, true);
     UNROLLED_FOR (int r = 0; r < 2; r++) visible.line[r] &= ~my_holes;
     replace_unset(s, visible, -INFINITY);
 }
 
 // All that branches comes before the exponentials, which can then run under the next product.
-INLINE void make_weights(const Work *work, Step step, uint32_t my_holes, float *s, Sums *sums) {
-    const Scoring *scoring = &work->scoring;
+INLINE void make_weights(const Params *params, Step step, uint32_t my_holes, float *s, Sums *sums) {
+    const Scoring *scoring = &params->scoring;
     float unit_log2[2] = {scoring->unit_log2, scoring->unit_log2}, shift[FRAGMENTS][2], shrink[2], added[2];
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
-        make_scores(work, corner_at(work, step, first_line_of(f), 0), step.flags & STEP_EDGE, my_holes, s + f * SCORES);
+        make_scores(params, corner_at(params, step, first_line_of(f), 0), step.flags & STEP_EDGE, my_holes,
+                    s + f * SCORES);
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
         if (RARELY(
                 follow_maximum(&sums->rows[f], s + f * SCORES, unit_log2[0], !(GENERAL && scoring->textbook), shrink)))
@@ -52,49 +53,51 @@ INLINE void make_weights(const Work *work, Step step, uint32_t my_holes, float *
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
         exponentiate(s + f * SCORES, unit_log2, shift[f], added);
         UNROLLED_FOR (int r = 0; r < 2; r++) sums->rows[f].sum[r] += added[r];
-        if (has_dropout(work)) drop_weights(&work->problem, corner_at(work, step, first_line_of(f), 0), s + f * SCORES);
+        if (has_dropout(params))
+            drop_weights(&params->problem, corner_at(params, step, first_line_of(f), 0), s + f * SCORES);
     }
 }
 
 // Sums the values' slice that starts at `column` over a segment. Returns the step that follows it.
-INLINE Step sum_segment(const Work *work, int column, bool has_lines, Step step, int *taken, Loads *loads, Sums *sums) {
-    const Problem *p = &work->problem;
+INLINE Step sum_segment(const Params *params, int column, bool has_lines, Step step, int *taken, Loads *loads,
+                        Sums *sums) {
+    const Problem *p = &params->problem;
     ROLLED_FOR (uint32_t steps = 1;; steps++) {
         float s[FRAGMENTS * SCORES];
         clear(s, FRAGMENTS * SCORES);
         ROLLED_FOR (int done = 0; done < (STREAMS ? p->head_size : 1); done += BAND) {
             uint32_t stage = await_stage(p, loads, false);
-            if (STREAMS && done + BAND < p->head_size) load_band(work, loads, step, done + BAND);
-            else load_slice(work, loads, step, column);
+            if (STREAMS && done + BAND < p->head_size) load_band(params, loads, step, done + BAND);
+            else load_slice(params, loads, step, column);
             if (has_lines) add_scores(s, FRAGMENTS, query_tile(stage), key_tile(stage), p->head_size - done);
         }
         uint32_t my_holes = read_holes(&step), stage = await_stage(p, loads, true);
-        Step next = next_step(work, taken);
-        if (next.flags) load_band(work, loads, next, 0);
+        Step next = next_step(params, taken);
+        if (next.flags) load_band(params, loads, next, 0);
         if (has_lines) {
-            make_weights(work, step, my_holes, s, sums);
+            make_weights(params, step, my_holes, s, sums);
             add_weighted_rows(sums->o, FRAGMENTS, s, key_tile(stage), p->value_size - column);
         }
-        if (!next.flags || ends_segment(work, steps, step.first, next.first)) return next;
+        if (!next.flags || ends_segment(params, steps, step.first, next.first)) return next;
         step = next;
     }
 }
 
-// Likewise over all of the item's keys. A warp that has no lines only loads.
-INLINE void sum_slice(const Work *work, int column, bool has_lines, Sums *sums) {
+// Likewise over all of the work tile's keys. A warp that has no lines only loads.
+INLINE void sum_slice(const Params *params, int column, bool has_lines, Sums *sums) {
     FoldedRows rows[FRAGMENTS];
     float4 o[FRAGMENTS][SLICE / 8];
     int taken = 0;
-    Step step = next_step(work, &taken);
+    Step step = next_step(params, &taken);
     Loads loads;
-    if (step.flags) loads = start_loads(work, step);
+    if (step.flags) loads = start_loads(params, step);
     ROLLED_FOR (uint32_t flags = 0;; flags = STEP_RESUMES) {
         UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) sums->rows[f] = Softmax{{-INFINITY, -INFINITY}};
         clear(sums->o, FRAGMENTS * SLICE / 2);
-        if (step.flags) step = sum_segment(work, column, has_lines, step, &taken, &loads, sums);
+        if (step.flags) step = sum_segment(params, column, has_lines, step, &taken, &loads, sums);
         if (RARELY(flags || step.flags))
             UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
-                fold_rows(work, rows + f, flags, &sums->rows[f], NULL);
+                fold_rows(params, rows + f, flags, &sums->rows[f], NULL);
                 fold_output(rows + f, o[f], flags, sums->o + f * SLICE / 2, SLICE / 2);
             }
         if (!step.flags) return;
@@ -102,14 +105,15 @@ INLINE void sum_slice(const Work *work, int column, bool has_lines, Sums *sums) 
 }
 
 // After a slice of a whole tile's output has been stored.
-INLINE void complete_slice(const Work *work, int column, const Sums *sums, const float *factors) {
+INLINE void complete_slice(const Params *params, int column, const Sums *sums, const float *factors) {
     bool lost = false;
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
         const float *o = sums->o + f * SLICE / 2;
-        if (!FLOAT32 && present(&work->problem.out_rest))
-            store_rest(work, &own.item, first_line_of(f), column, o, SLICE, factors + 2 * f);
-        lost |= needs_rescue(work, o, SLICE / 2, factors + 2 * f);
+        if (!FLOAT32 && present(&params->problem.out_rest))
+            store_rest(params, &own.work_tile, first_line_of(f), column, o, SLICE, factors + 2 * f);
+        lost |= needs_rescue(params, o, SLICE / 2, factors + 2 * f);
     }
     if (RARELY(lost))
-        rescue_lines(work, &own.item, Range{first_line_of(0), first_line_of(FRAGMENTS)}, Range{column, column + SLICE});
+        rescue_lines(params, &own.work_tile, Range{first_line_of(0), first_line_of(FRAGMENTS)},
+                     Range{column, column + SLICE});
 }

@@ -37,7 +37,7 @@ INLINE void add_scores(float *s, int fragments, Tile lines, Tile positions, int 
     }
 }
 
-INLINE void add_weighted_pieces(float *sums, int fragments, const uint32_t *pairs, Factor rows, Range pieces) {
+INLINE void add_weighted_matrices(float *sums, int fragments, const uint32_t *pairs, Factor rows, Range pieces) {
     UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++)
         UNROLLED_FOR (int j = pieces.begin; j < pieces.end; j++) {
             uint32_t b[4];
@@ -58,6 +58,6 @@ INLINE void add_weighted_rows(float *sums, int fragments, const float *weights, 
     UNROLLED_FOR (int box = 0; box < SLICE_BOXES; box += boxes) {
         if (box > 0 && box * BOX_ELEMENTS >= columns) break;
         if (FLOAT32) add_weighted_floats(sums + box * BOX_ELEMENTS / 2, weights, from_box(slice, box));
-        else add_weighted_pieces(sums, fragments, pairs, rows, Range{box * BOX_PIECES, (box + boxes) * BOX_PIECES});
+        else add_weighted_matrices(sums, fragments, pairs, rows, Range{box * BOX_K_STEPS, (box + boxes) * BOX_K_STEPS});
     }
 }

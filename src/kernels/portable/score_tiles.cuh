@@ -9,18 +9,18 @@ struct Loads {
 };
 
 // Of the scores, or of dP if `second`.
-INLINE Bands factors_of(const Work *work, Corner at, bool second) {
-    const Problem *p = &work->problem;
+INLINE Bands factors_of(const Params *params, Corner at, bool second) {
+    const Problem *p = &params->problem;
     return Bands{from_row(query_rows(p, at.sequence, at.batch, at.head, second), at.row),
-                 from_row(key_rows(p, at.sequence, at.batch, at.head / work->group, second), at.key)};
+                 from_row(key_rows(p, at.sequence, at.batch, at.head / params->group, second), at.key)};
 }
 
-INLINE void load_score_tile(const Work *work, Corner tile, Loads *loads, bool) {
-    load_bands(loads->stage, factors_of(work, tile, false));
+INLINE void load_score_tile(const Params *params, Corner tile, Loads *loads, bool) {
+    load_bands(loads->stage, factors_of(params, tile, false));
 }
 
-INLINE void multiply_score_tile(const Work *work, Corner tile, Loads *loads, float *s, float *dp) {
-    stream_scores(s, &loads->stage, factors_of(work, tile, false), dp ? factors_of(work, tile, true) : Bands{});
-    if (dp) stream_scores(dp, &loads->stage, factors_of(work, tile, true), Bands{});
+INLINE void multiply_score_tile(const Params *params, Corner tile, Loads *loads, float *s, float *dp) {
+    stream_scores(s, &loads->stage, factors_of(params, tile, false), dp ? factors_of(params, tile, true) : Bands{});
+    if (dp) stream_scores(dp, &loads->stage, factors_of(params, tile, true), Bands{});
     await_tiles();
 }

@@ -31,9 +31,9 @@ typedef struct {
     const View *view;
     int batch, head;
     Range tokens, columns; // from the fragments' corner to the end of the sequence, and of its rows
-} Patch;
+} Region;
 
-INLINE void store_fragments(Patch to, const float *x, int fragments, int width, float factor) {
+INLINE void store_fragments(Region to, const float *x, int fragments, int width, float factor) {
     bool wide = to.view->type == EXA_FLOAT32;
     int bytes = wide ? 4 : 2, token = to.tokens.begin + my_lane() / 4;
     char *row = to.view->data + index_of(to.view, to.batch, to.head, token, 0) * bytes + to.columns.begin * bytes;
@@ -45,12 +45,12 @@ INLINE void store_fragments(Patch to, const float *x, int fragments, int width, 
 }
 
 // Of dQ, from a row of the sequence.
-INLINE Patch query_gradient(const Problem *p, const Sequence *s, int batch, int head, int row, int column) {
-    return Patch{&p->dq, batch, head, {s->q_start + row, s->q_start + s->queries}, {column, p->head_size}};
+INLINE Region query_gradient(const Problem *p, const Sequence *s, int batch, int head, int row, int column) {
+    return Region{&p->dq, batch, head, {s->q_start + row, s->q_start + s->queries}, {column, p->head_size}};
 }
 
 // Of dK, or of dV if `second`.
-INLINE Patch key_gradient(const Problem *p, const Sequence *s, int batch, int head, int key, int column, bool second) {
+INLINE Region key_gradient(const Problem *p, const Sequence *s, int batch, int head, int key, int column, bool second) {
     Range tokens = {s->k_start + key, s->k_start + s->keys}, columns = {column, second ? p->value_size : p->head_size};
-    return Patch{second ? &p->dv : &p->dk, batch, head, tokens, columns};
+    return Region{second ? &p->dv : &p->dk, batch, head, tokens, columns};
 }

@@ -8,68 +8,69 @@
 #include "kernels/portable/walk.cuh"
 
 // Of the scores, or of dP if `second`.
-INLINE Bands factors_of(const Work *work, Step step, bool second) {
-    const Item *item = &own.item;
-    int key_head = KEYS_DOWN ? item->head : (uint32_t)item->head / work->group;
-    Rows queries = query_rows(&work->problem, &item->sequence, item->batch, step.head, second);
-    Rows keys = key_rows(&work->problem, &item->sequence, item->batch, key_head, second);
-    return Bands{from_row(KEYS_DOWN ? keys : queries, item->first), from_row(KEYS_DOWN ? queries : keys, step.first)};
+INLINE Bands factors_of(const Params *params, Step step, bool second) {
+    const WorkTile *work_tile = &own.work_tile;
+    int key_head = KEYS_DOWN ? work_tile->head : (uint32_t)work_tile->head / params->group;
+    Rows queries = query_rows(&params->problem, &work_tile->sequence, work_tile->batch, step.head, second);
+    Rows keys = key_rows(&params->problem, &work_tile->sequence, work_tile->batch, key_head, second);
+    return Bands{from_row(KEYS_DOWN ? keys : queries, work_tile->first),
+                 from_row(KEYS_DOWN ? queries : keys, step.first)};
 }
 
 // Leaves the weights in `s`, and dS in `dp`.
-INLINE void make_gradients(const Work *work, Step step, float *s, float *dp) {
+INLINE void make_gradients(const Params *params, Step step, float *s, float *dp) {
     int line = 16 * my_warp();
-    Corner at = corner_at(work, step, KEYS_DOWN ? 0 : line, KEYS_DOWN ? line : 0);
+    Corner at = corner_at(params, step, KEYS_DOWN ? 0 : line, KEYS_DOWN ? line : 0);
     float my_lse[2], my_delta[2];
-    const float *lse = KEYS_DOWN ? work->slots.statistics + (int64_t)step.slot * 2 * TILE_QUERIES : my_lse;
+    const float *lse = KEYS_DOWN ? params->row_blocks.statistics + (int64_t)step.row_block * 2 * TILE_QUERIES : my_lse;
     const float *delta = KEYS_DOWN ? lse + TILE_QUERIES : my_delta;
-    if (!KEYS_DOWN) load_statistics(work, at, my_lse, my_delta);
+    if (!KEYS_DOWN) load_statistics(params, at, my_lse, my_delta);
     Early early;
-    start_early(work, at, &early);
-    Bits visible = visible_bits(&work->problem, at, step.flags & STEP_EDGE);
-    start_gradients(work, at, &early, s, lse);
-    finish_gradients(work, at, &early, step.flags & STEP_EDGE, visible, s, dp, lse, delta);
+    start_early(params, at, &early);
+    Bits visible = visible_bits(&params->problem, at, step.flags & STEP_EDGE);
+    start_gradients(params, at, &early, s, lse);
+    finish_gradients(params, at, &early, step.flags & STEP_EDGE, visible, s, dp, lse, delta);
 }
 
 // Two slices of float32 fit the registers, so one walk can sum both dK and dV.
 enum { SUMS_BOTH = FLOAT32 && KEYS_DOWN };
 
 // Sums the slice that starts at `column`: of dV if `of_values`, which needs no dP. With SUMS_BOTH, dV's goes to `dv`.
-INLINE void sum_slice(const Work *work, bool of_values, int column, float *sums, float *dv) {
-    const Problem *p = &work->problem;
+INLINE void sum_slice(const Params *params, bool of_values, int column, float *sums, float *dv) {
+    const Problem *p = &params->problem;
     int taken = 0;
-    Step step = next_step(work, &taken);
+    Step step = next_step(params, &taken);
     uint32_t stage = 0;
     clear(sums, SLICE / 2);
     if (SUMS_BOTH) clear(dv, SLICE / 2);
-    if (step.flags) load_bands(stage, factors_of(work, step, false));
+    if (step.flags) load_bands(stage, factors_of(params, step, false));
     float4 earlier[1 + SUMS_BOTH][SLICE / 8];
     ROLLED_FOR (uint32_t steps = 1; step.flags; steps++) {
         float s[SCORES], dp[SCORES];
         clear(s, SCORES);
         // One loop serves both products, which halves the code.
         ROLLED_FOR (int second = 0; second <= !of_values; second++) {
-            Bands after = factors_of(work, step, SUMS_BOTH || !second);
+            Bands after = factors_of(params, step, SUMS_BOTH || !second);
             if (second || of_values) after = bands_of_slice(after.positions, column);
-            stream_scores(dp, &stage, factors_of(work, step, second), after);
+            stream_scores(dp, &stage, factors_of(params, step, second), after);
             if (!second)
                 UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = dp[i];
         }
-        make_gradients(work, step, s, dp);
+        make_gradients(params, step, s, dp);
         UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] = of_values ? s[i] : dp[i];
         if (SUMS_BOTH) {
             Tile d_out = await_bands(&stage);
-            load_bands(stage, bands_of_slice(factors_of(work, step, false).positions, column));
+            load_bands(stage, bands_of_slice(factors_of(params, step, false).positions, column));
             add_weighted_rows(dv, 1, s, d_out, p->value_size - column);
         }
         Tile slice = await_bands(&stage);
-        step = next_step(work, &taken);
-        if (step.flags) load_bands(stage, factors_of(work, step, false));
+        step = next_step(params, &taken);
+        if (step.flags) load_bands(stage, factors_of(params, step, false));
         add_weighted_rows(sums, 1, dp, slice, (of_values ? p->value_size : p->head_size) - column);
         fold_after_step(earlier[0], steps, !step.flags, sums, SLICE / 2);
         if (SUMS_BOTH) fold_after_step(earlier[SUMS_BOTH], steps, !step.flags, dv, SLICE / 2);
     }
-    note_lost_gradients(work, sums, SLICE / 2);
-    if (SUMS_BOTH) note_lost_gradients(work, dv, SLICE / 2);
+    note_lost_gradients(params, sums, SLICE / 2);
+    if (SUMS_BOTH) note_lost_gradients(params, dv, SLICE / 2);
     __syncthreads();
 }

@@ -75,7 +75,7 @@ INLINE Rows key_rows(const Problem *p, const Sequence *s, int batch, int head, b
     return rows_at(second ? &p->v : &p->k, batch, head, s->k_start, s->keys, second ? p->value_size : p->head_size);
 }
 
-// The whole block starts the copy, and does not wait for it.
+// The whole CTA starts the copy, and does not wait for it.
 INLINE void copy_rows(Tile tile, int boxes, Rows rows) {
     int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
     uint32_t to = chunk_address(tile, row, chunk);

@@ -6,9 +6,9 @@
 set(portable_switches
     WARPS=4
     WARPS_ACROSS=1 # that share the keys of a step's scores
-    RESIDENTS=2    # blocks on a multiprocessor, as far as registers go
+    RESIDENTS=2    # CTAs on an SM, as far as registers go
     Q_STAGES=2     # buffers for Q and dO in the fused backward pass
-    # ASYNC_LOADER: evenly spaced rows. GATHER_LOADER: it also follows pages, and widens narrower types.
+    # ASYNC_LOADER: evenly spaced rows. GATHER_LOADER: it also follows pages, and dequantizes narrower types.
     LOADER=ASYNC_LOADER
 )
 

@@ -1,5 +1,5 @@
-// A block's item, and its steps: the blocks of keys or queries that its tile meets, from the last one down. The first
-// warp lists up to 32 steps at a time.
+// A CTA's work tile, and its steps: the blocks of keys or queries that its tile meets, from the last one down. The
+// first warp lists up to 32 steps at a time.
 #pragma once
 
 #include "kernels/fragment/masking.cuh"
@@ -12,74 +12,76 @@ enum { STEP_FLAG_BITS = 4 }; // above them, the turn that a key tile waits for
 typedef struct __align__(16) {
     uint32_t flags; // 0 past the last step
     int first;      // key or row
-    int head;       // of the queries; a key head if PACKS_HEADS
-    int slot;       // of the queries, if the tile holds keys
+    int head;       // of the queries; a key head if PACKED_GQA
+    int row_block;  // of the queries, if the tile holds keys
 }
 Step;
 
 // In shared memory, where it takes no registers.
 static __shared__ struct {
     bool exists;
-    Item item;
+    WorkTile work_tile;
     Reach reach;         // of a tile of queries
     int top, candidates; // the last block, and how many steps there may be
     Step steps[32 + 1];  // one without flags ends the list, and its `first` is the next candidate
 } own;
 
-// The first warp completes `own`, once it has filled in the item.
-INLINE bool share_item(const Work *work, bool exists) {
-    const Item *item = &own.item;
+// The first warp completes `own`, once it has filled in the work tile.
+INLINE bool share_tile(const Params *params, bool exists) {
+    const WorkTile *work_tile = &own.work_tile;
     if (my_warp() == 0 && exists) {
         Reach reach = {};
         Range blocks;
         if (TILES_KEYS) {
-            blocks = query_blocks_of(work, item);
+            blocks = query_blocks_of(params, work_tile);
         } else {
-            reach = reach_of_rows(&work->problem, &item->sequence, item->batch, rows_of_item(work, item));
-            blocks = key_blocks_of(work, item, reach.any);
+            reach = reach_of_rows(&params->problem, &work_tile->sequence, work_tile->batch,
+                                  rows_of_tile(params, work_tile));
+            blocks = key_blocks_of(params, work_tile, reach.any);
         }
         if (my_lane() == 0)
             own.reach = reach, own.top = blocks.end - 1,
-            own.candidates = (blocks.end - blocks.begin) * (TILES_KEYS ? work->group : 1);
+            own.candidates = (blocks.end - blocks.begin) * (TILES_KEYS ? params->group : 1);
     }
     if (threadIdx.x == 0) own.exists = exists;
     __syncthreads();
     return uniform(own.exists);
 }
 
-// Only the first warp's claim counts. Returns false past the last item.
-INLINE bool take_item(const Work *work, uint32_t claim) {
-    return share_item(work, my_warp() == 0 && describe_item(work, claim, &own.item));
+// Only the first warp's claim counts. Returns false past the last work tile.
+INLINE bool take_tile(const Params *params, uint32_t claim) {
+    return share_tile(params, my_warp() == 0 && describe_tile(params, claim, &own.work_tile));
 }
 
-INLINE Step judge_step(const Work *work, int candidate) {
-    const Item *item = &own.item;
+INLINE Step judge_step(const Params *params, int candidate) {
+    const WorkTile *work_tile = &own.work_tile;
     if (TILES_KEYS) {
-        QueryBlock block = query_block(work, item, own.top, candidate);
-        return Step{judge_queries(work, item, block, STEP_FLAG_BITS), block.row, block.head, block.slot};
+        QueryBlock block = query_block(params, work_tile, own.top, candidate);
+        return Step{judge_queries(params, work_tile, block, STEP_FLAG_BITS), block.row, block.head, block.row_block};
     }
-    int key = first_key_of(work, item, own.top - candidate);
-    return Step{judge_block(work, item, item->head, rows_of_item(work, item), own.reach.all, key), key, item->head};
+    int key = first_key_of(params, work_tile, own.top - candidate);
+    return Step{judge_block(params, work_tile, work_tile->head, rows_of_tile(params, work_tile), own.reach.all, key),
+                key, work_tile->head};
 }
 
-INLINE void list_steps(const Work *work, int judged) {
+INLINE void list_steps(const Params *params, int judged) {
     uint32_t found = 0;
     ROLLED_FOR (; !found && judged < own.candidates; judged += 32) {
         int mine = judged + my_lane();
-        Step step = mine < own.candidates ? judge_step(work, mine) : Step{};
+        Step step = mine < own.candidates ? judge_step(params, mine) : Step{};
         found = __ballot_sync(ALL_LANES, step.flags);
         if (step.flags) own.steps[__popc(found & low_bits(my_lane()))] = step;
     }
     if (my_lane() == 0) own.steps[__popc(found)] = Step{0, judged};
 }
 
-// The whole block calls it. `taken` counts the steps of the present list, and starts as 0.
-INLINE Step next_step(const Work *work, int *taken) {
+// The whole CTA calls it. `taken` counts the steps of the present list, and starts as 0.
+INLINE Step next_step(const Params *params, int *taken) {
     Step step = *taken ? own.steps[*taken] : Step{};
     step.flags = uniform(step.flags);
     if (RARELY(!step.flags) && uniform(step.first < own.candidates)) {
         if (*taken) __syncthreads();
-        if (my_warp() == 0) list_steps(work, step.first);
+        if (my_warp() == 0) list_steps(params, step.first);
         __syncthreads();
         step = own.steps[0], step.flags = uniform(step.flags), *taken = 0;
     }
@@ -88,14 +90,14 @@ INLINE Step next_step(const Work *work, int *taken) {
 }
 
 // Of a fragment that lies so many rows and keys into a step.
-INLINE Corner corner_at(const Work *work, Step step, int rows, int keys) {
-    const Item *item = &own.item;
-    int head = TILES_KEYS ? step.head : item->head; // which then takes no register
-    return Corner{&item->sequence,
-                  item->batch,
+INLINE Corner corner_at(const Params *params, Step step, int rows, int keys) {
+    const WorkTile *work_tile = &own.work_tile;
+    int head = TILES_KEYS ? step.head : work_tile->head; // which then takes no register
+    return Corner{&work_tile->sequence,
+                  work_tile->batch,
                   head,
-                  (TILES_KEYS ? step.first : item->first) + rows,
-                  (TILES_KEYS ? item->first : step.first) + keys,
-                  origin_of(work, item->batch, head),
-                  (uint32_t)work->group};
+                  (TILES_KEYS ? step.first : work_tile->first) + rows,
+                  (TILES_KEYS ? work_tile->first : step.first) + keys,
+                  origin_of(params, work_tile->batch, head),
+                  (uint32_t)params->group};
 }

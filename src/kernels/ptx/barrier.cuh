@@ -25,10 +25,10 @@ INLINE void barrier_expect(Barrier *barrier, int bytes) {
                  : "memory");
 }
 
-INLINE void barrier_wait(Barrier *barrier, uint32_t parity) {
+INLINE void barrier_wait(Barrier *barrier, uint32_t phase) {
     asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(
                      shared_address(barrier)),
-                 "r"(parity)
+                 "r"(phase)
                  : "memory");
 }
 
@@ -36,7 +36,7 @@ INLINE void barrier_wait(Barrier *barrier, uint32_t parity) {
 INLINE void named_sync(int name) { asm volatile("bar.sync %0, 256;" ::"r"(name) : "memory"); }
 INLINE void named_arrive(int name) { asm volatile("bar.arrive %0, 256;" ::"r"(name) : "memory"); }
 
-// Orders ordinary accesses before those of the copy engine and the tensor cores.
+// Orders ordinary accesses before those of TMA and the tensor cores.
 INLINE void fence_shared(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void fence_global(void) { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 

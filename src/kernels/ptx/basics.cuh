@@ -39,7 +39,7 @@ INLINE bool elected(void) {
 }
 
 // The low or high two of four bytes, as a pair of float16.
-INLINE uint32_t widen_e4m3(uint32_t bytes, bool high) {
+INLINE uint32_t halves_of_e4m3(uint32_t bytes, bool high) {
     uint32_t pair;
     uint16_t halves[2];
     asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
@@ -61,7 +61,7 @@ INLINE void await_previous_kernel(void) {}
 INLINE bool elected(void) { return lane() == 0; }
 
 // Moved to their places in a float16, the bits read as a 256th of the value.
-INLINE uint32_t widen_e4m3(uint32_t bytes, bool high) {
+INLINE uint32_t halves_of_e4m3(uint32_t bytes, bool high) {
     uint32_t tops = __byte_perm(bytes, 0, high ? 0x3424 : 0x1404), sizes = tops >> 1 & 0x3f803f80U;
     uint32_t nans = (sizes + 0x00800080U) & 0x40004000U; // only the code of NaN carries
     uint32_t pair = (tops & 0x80008000U) | sizes | nans;
@@ -159,10 +159,10 @@ INLINE void store_float(const View *view, int64_t index, float x) {
 // From the 8-bit types to float16, which holds each of their values exactly.
 
 // The low or high two of four bytes, as a pair. A constant `type` leaves no branch.
-INLINE uint32_t widen_pair(int type, uint32_t bytes, bool high) {
+INLINE uint32_t halves_of_bytes(int type, uint32_t bytes, bool high) {
     uint32_t pair;
     if (type == EXA_FLOAT8_E5M2) return __byte_perm(bytes, 0, high ? 0x3424 : 0x1404);
-    if (type == EXA_FLOAT8_E4M3) return widen_e4m3(bytes, high);
+    if (type == EXA_FLOAT8_E4M3) return halves_of_e4m3(bytes, high);
     // With 0x64 above it, the byte x + 128 reads as 1152 + x.
     pair = __byte_perm(bytes ^ 0x80808080U, 0x64, high ? 0x4342 : 0x4140);
     asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480U));

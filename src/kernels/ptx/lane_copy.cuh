@@ -89,7 +89,7 @@ INLINE void add_float(float *to, float x) {
 // For a cache whose rows are not whole, aligned chunks of 16 bytes; only general variants that gather take those.
 // As many elements as 16 bytes of the variant's type hold, packed in their own size of `bytes`, which is a constant.
 // Those from `columns` on are zero, and all are if there is no row.
-INLINE uint4 load_loose_chunk(const View *view, int bytes, Address row, int column, int columns) {
+INLINE uint4 load_unaligned_chunk(const View *view, int bytes, Address row, int column, int columns) {
     int64_t step = view->stride[COLUMN] * bytes;
     int real = row ? columns - column : 0;
     uint32_t words[4] = {};

@@ -7,12 +7,12 @@
 // Matrix instructions of a single warp. A piece is 16 x 16 elements, in four registers a lane.
 
 // Where this lane points for the k-th piece of 16 swizzled rows of 128 bytes.
-INLINE uint32_t piece_address(uint32_t rows, int k) {
+INLINE uint32_t matrix_address(uint32_t rows, int k) {
     int me = lane();
     return rows + me % 16 * 128 + ((2 * k + me / 16) ^ me % 8) * 16;
 }
 
-INLINE void load_piece(uint32_t *x, uint32_t address) {
+INLINE void load_matrix(uint32_t *x, uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                  : "r"(address)
@@ -20,7 +20,7 @@ INLINE void load_piece(uint32_t *x, uint32_t address) {
 }
 
 // Each of its four 8 x 8 squares arrives transposed.
-INLINE void load_piece_transposed(uint32_t *x, uint32_t address) {
+INLINE void load_matrix_transposed(uint32_t *x, uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                  : "r"(address)
@@ -33,7 +33,7 @@ INLINE uint32_t load_word(uint32_t address) {
     return x;
 }
 
-INLINE void store_piece(uint32_t address, const uint32_t *x) {
+INLINE void store_matrix(uint32_t address, const uint32_t *x) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]),
                  "r"(x[1]), "r"(x[2]), "r"(x[3])
                  : "memory");
@@ -50,7 +50,7 @@ INLINE uint32_t transpose_8x8(uint32_t pair) {
                  : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                      \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-// d += a b', 16 x 8, over one piece. Bytes that a warp widens become float16.
+// d += a b', 16 x 8, over one piece. Bytes that a warp dequantizes become float16.
 INLINE void mma_warp(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
     if (FP8) MMA_WARP("m16n8k32", "e4m3");
     else if ((int)LOADER == BYTE_LOADER) MMA_WARP("m16n8k16", "f16");
@@ -62,10 +62,10 @@ INLINE void mma_warp_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1)
 
 // Warpgroup matrix products: 64 x N x 16 into float32, or 64 x N x 32 of e4m3.
 
-// Names a matrix in shared memory: 128-byte swizzle, 1024 bytes from one group of 8 rows to the next, and `lead` bytes
-// from one box to the next. Adding n moves it by 16 n bytes.
-INLINE uint64_t descriptor(uint32_t address, int lead) {
-    return (uint64_t)0x40000040 << 32 | (address >> 4 | lead >> 4 << 16);
+// Names a matrix in shared memory: 128-byte swizzle, 1024 bytes from one group of 8 rows to the next, and `produce`
+// bytes from one box to the next. Adding n moves it by 16 n bytes.
+INLINE uint64_t descriptor(uint32_t address, int produce) {
+    return (uint64_t)0x40000040 << 32 | (address >> 4 | produce >> 4 << 16);
 }
 
 INLINE void mma_fence(void) { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

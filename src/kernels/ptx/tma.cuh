@@ -1,4 +1,4 @@
-// The copy engine. One thread issues each copy.
+// TMA. One thread issues each copy.
 #pragma once
 
 #include "kernels/arguments.h"

@@ -1,4 +1,4 @@
-// Makes ready the schedules of a call, in one block: clears the claim counters and, where lengths differ, puts the
+// Makes ready the schedules of a call, in one CTA: clears the claim counters and, where lengths differ, puts the
 // longest sequences first and counts their tiles. So lengths stay on the device.
 #pragma once
 
@@ -14,7 +14,7 @@ INLINE void make_rising(const Problem *p, const View *given, bool of_keys) {
     for (int64_t base = 0; base < count; base += SCAN_THREADS) {
         int64_t i = base + threadIdx.x;
         if (i < count) report_fault(p->report, judge_bound(p, given, of_keys, i));
-        int offset = block_scan(i < count ? clamp(integer_at(given, i, 0), 0, rows) : 0, true, &carry);
+        int offset = cta_scan(i < count ? clamp(integer_at(given, i, 0), 0, rows) : 0, true, &carry);
         if (i < count) offsets[i] = offset;
     }
     __syncthreads();
@@ -36,7 +36,7 @@ INLINE void sort_sequences(const Problem *p, const Schedule *schedule) {
     }
     __syncthreads();
     int carry = 0, members = threadIdx.x < LENGTH_CLASSES ? places[threadIdx.x] : 0;
-    int end = block_scan(members, false, &carry);
+    int end = cta_scan(members, false, &carry);
     if (threadIdx.x < LENGTH_CLASSES) places[threadIdx.x] = end - members;
     __syncthreads();
     for (int64_t b = threadIdx.x; b < p->batch; b += SCAN_THREADS) {
@@ -56,12 +56,12 @@ INLINE void count_tiles(const Problem *p, const Schedule *schedule) {
             Sequence s = sequence_at(p, schedule->sequences[rank]);
             tiles = (tiled_rows(&schedule->order, &s) + schedule->order.tile_rows - 1) / schedule->order.tile_rows;
         }
-        tiles = block_scan(tiles, false, &carry);
+        tiles = cta_scan(tiles, false, &carry);
         if (rank < p->batch) schedule->tiles_before[rank + 1] = tiles;
     }
 }
 
-KERNEL __launch_bounds__(SCAN_THREADS) exa_schedule(const __grid_constant__ Scheduling job) {
+KERNEL __launch_bounds__(SCAN_THREADS) exa_prepare(const __grid_constant__ Scheduling job) {
     const Problem *p = &job.problem;
     await_previous_kernel();
     if (p->packed) make_rising(p, &job.given_offsets, false);

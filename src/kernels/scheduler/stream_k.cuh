@@ -1,4 +1,4 @@
-// How a decoding block finds its items: it takes an equal run of keys, as schedule/stream_k.h lays out. Every block
+// How a decoding CTA finds its work tiles: it takes an equal run of keys, as schedule/stream_k.h lays out. Every CTA
 // works that out from the lengths, so no kernel has to come before. A whole warp calls these.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 // Each lane looks after one sequence.
 typedef struct {
-    Item item;
+    WorkTile work_tile;
     Bundles all;
     Range left; // of its bundles in the run
     int32_t start, length;
@@ -16,33 +16,34 @@ typedef struct {
     int32_t chunk, total, passed;
 } Run;
 
-INLINE RunOrder order_of(const Work *work) {
-    RunOrder order = work->runs.order;
+INLINE StreamKOrder order_of(const Params *params) {
+    StreamKOrder order = params->stream_k.order;
     order.tile_rows = TILE_QUERIES, order.tile_keys = TILE_KEYS; // as they were, but now constants
     return order;
 }
 
-INLINE int lines_in(const Work *work, const Item *item) {
-    return min(item->sequence.queries * work->group - item->first, TILE_QUERIES);
+INLINE int lines_in(const Params *params, const WorkTile *work_tile) {
+    return min(work_tile->sequence.queries * params->group - work_tile->first, TILE_QUERIES);
 }
 
-// Only one warp of a block `records` its pieces.
-INLINE void start_run(const Work *work, Run *run, bool records) {
-    run->left = Range{0, 0}, run->chunk = -((work->problem.batch + 31) / 32), run->total = run->passed = 0,
+// Only one warp of a CTA `records` its pieces.
+INLINE void start_run(const Params *params, Run *run, bool records) {
+    run->left = Range{0, 0}, run->chunk = -((params->problem.batch + 31) / 32), run->total = run->passed = 0,
     run->length = 1;
     await_previous_kernel();
-    if (records && work->runs.order.splits && lane() < 2) work->runs.pieces[2 * blockIdx.x + lane()].count = 0;
+    if (records && params->stream_k.order.splits && lane() < 2)
+        params->stream_k.partials[2 * blockIdx.x + lane()].count = 0;
     __syncwarp();
 }
 
 // Returns false past the run's end.
-INLINE bool read_chunk(const Work *work, Run *run) {
-    const Problem *p = &work->problem;
-    RunOrder order = order_of(work);
+INLINE bool read_chunk(const Params *params, Run *run) {
+    const Problem *p = &params->problem;
+    StreamKOrder order = order_of(params);
     int chunk = ++run->chunk, team = blockIdx.x / order.members, batch = 32 * abs(chunk) + lane();
     if (32 * chunk >= p->batch || run->passed >= (team + 1) * run->length) return false;
-    run->item.batch = batch, run->item.sequence = batch < p->batch ? sequence_at(p, batch) : Sequence{};
-    run->all = bundles_of(&order, p->kv_heads, &run->item.sequence);
+    run->work_tile.batch = batch, run->work_tile.sequence = batch < p->batch ? sequence_at(p, batch) : Sequence{};
+    run->all = bundles_of(&order, p->kv_heads, &run->work_tile.sequence);
     int cost = run->all.bundles * run->all.cost, end = warp_scan(cost, false), sum = __shfl_sync(ALL_LANES, end, 31);
     if (chunk <= 0) run->total += sum;
     if (chunk < 0) return true;
@@ -51,35 +52,37 @@ INLINE bool read_chunk(const Work *work, Run *run) {
     return true;
 }
 
-// Takes this block's tile of a lane's next bundle. Returns false if the block has no share in it.
-INLINE bool take_bundle(const Work *work, Run *run, bool records, Item *next) {
-    RunOrder order = order_of(work);
+// Takes this CTA's tile of a lane's next bundle. Returns false if the CTA has no share in it.
+INLINE bool take_bundle(const Params *params, Run *run, bool records, WorkTile *next) {
+    StreamKOrder order = order_of(params);
     int team = blockIdx.x / order.members, member = blockIdx.x % order.members;
     uint32_t bundle = run->left.begin++, tile = bundle * order.members + member;
     Share share = share_of(&order, &run->all, run->start + bundle * run->all.cost, run->length, team);
-    Item item = run->item;
-    item.head = tile / run->all.tiles, item.first = tile % run->all.tiles * TILE_QUERIES, item.blocks = share.blocks;
-    item.room = share.teams > 1 ? room_of_piece(&order, share.first_team, team, member) : -1;
-    *next = item;
-    Piece piece = {item.batch, item.head, item.sequence.q_start, item.first, lines_in(work, &item)};
-    piece.first_room = room_of_piece(&order, share.first_team, share.first_team, member);
-    piece.rank = team - share.first_team, piece.count = share.teams;
-    if (records && item.room >= 0) work->runs.pieces[item.room] = piece;
+    WorkTile work_tile = run->work_tile;
+    work_tile.head = tile / run->all.tiles, work_tile.first = tile % run->all.tiles * TILE_QUERIES,
+    work_tile.blocks = share.blocks;
+    work_tile.room = share.teams > 1 ? partial_of_team(&order, share.first_team, team, member) : -1;
+    *next = work_tile;
+    Partial partial = {work_tile.batch, work_tile.head, work_tile.sequence.q_start, work_tile.first,
+                       lines_in(params, &work_tile)};
+    partial.first_partial = partial_of_team(&order, share.first_team, share.first_team, member);
+    partial.rank = team - share.first_team, partial.count = share.teams;
+    if (records && work_tile.room >= 0) params->stream_k.partials[work_tile.room] = partial;
     return share.teams;
 }
 
-// Writes the next item to shared memory. Returns false if there is none.
-INLINE bool find_item(const Work *work, Run *run, bool records, Item *next) {
+// Writes the next work tile to shared memory. Returns false if there is none.
+INLINE bool find_tile(const Params *params, Run *run, bool records, WorkTile *next) {
     for (;;) {
         uint32_t busy = __ballot_sync(ALL_LANES, run->left.begin < run->left.end);
-        if (!busy && !uniform(read_chunk(work, run))) return false;
-        bool found = lane() == __ffs(busy) - 1 && take_bundle(work, run, records, next);
+        if (!busy && !uniform(read_chunk(params, run))) return false;
+        bool found = lane() == __ffs(busy) - 1 && take_bundle(params, run, records, next);
         __syncwarp();
         if (__any_sync(ALL_LANES, found)) return true;
     }
 }
 
-// Where one line of an item goes: to the output, or as it is to its room if the item is a piece of a tile.
+// Where one line of a work tile goes: to the output, or as it is to its room if the work tile is a piece of a tile.
 typedef struct {
     char *row;
     bool wide;
@@ -87,29 +90,29 @@ typedef struct {
 } Delivery;
 
 // Also writes the line's LSE or statistics, if it `exists` and the thread is its `first`.
-INLINE Delivery deliver_line(const Work *work, const Item *item, int line, bool exists, bool first, float reference,
-                             float sum) {
-    const Problem *p = &work->problem;
-    uint32_t place = item->first + line, group = work->group;
-    int head = item->head * group + place % group, token = item->sequence.q_start + place / group;
-    int kept = item->room * work->runs.rows + line;
-    Delivery to = {(char *)(work->runs.sums + kept * p->value_size), true, 1};
-    if (item->room >= 0) {
-        if (exists && first) ((float2 *)work->runs.statistics)[kept] = make_float2(reference, sum);
+INLINE Delivery deliver_line(const Params *params, const WorkTile *work_tile, int line, bool exists, bool first,
+                             float reference, float sum) {
+    const Problem *p = &params->problem;
+    uint32_t place = work_tile->first + line, group = params->group;
+    int head = work_tile->head * group + place % group, token = work_tile->sequence.q_start + place / group;
+    int kept = work_tile->room * params->stream_k.rows + line;
+    Delivery to = {(char *)(params->stream_k.sums + kept * p->value_size), true, 1};
+    if (work_tile->room >= 0) {
+        if (exists && first) ((float2 *)params->stream_k.statistics)[kept] = make_float2(reference, sum);
     } else if (exists) {
         float lse;
-        to = Delivery{element(&p->out, item->batch, head, token, 0), p->out.type == EXA_FLOAT32,
-                      finish_row(work, head, reference, sum, &lse)};
-        if (first) store_lse(p, item->batch, head, token, lse);
+        to = Delivery{element(&p->out, work_tile->batch, head, token, 0), p->out.type == EXA_FLOAT32,
+                      finish_row(params, head, reference, sum, &lse)};
+        if (first) store_lse(p, work_tile->batch, head, token, lse);
     }
     return to;
 }
 
 // Reads a word of each line of the argument, a line or two in each warp, so that its misses overlap. The caller must
 // store the result somewhere, or the loads are dropped.
-INLINE uint32_t touch_argument(const Work *work) {
+INLINE uint32_t touch_argument(const Params *params) {
     uint32_t words = 0;
-    for (uint32_t i = threadIdx.x / 32 * 16; i < sizeof *work / 4; i += blockDim.x / 2)
-        words ^= ((const uint32_t *)work)[i];
+    for (uint32_t i = threadIdx.x / 32 * 16; i < sizeof *params / 4; i += blockDim.x / 2)
+        words ^= ((const uint32_t *)params)[i];
     return words;
 }

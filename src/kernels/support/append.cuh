@@ -12,7 +12,7 @@ INLINE float appended_element(const Append *job, const View *from, int64_t row, 
     float partner = load_float(from, row + pairing.partner * from->stride[COLUMN]);
     float cosine = load_float(&job->cos, index_of(&job->cos, 0, 0, position, pairing.pair));
     float sine = load_float(&job->sin, index_of(&job->sin, 0, 0, position, pairing.pair));
-    return turn_with(x, partner, column < pairing.partner, cosine, sine);
+    return rotate_with(x, partner, column < pairing.partner, cosine, sine);
 }
 
 INLINE void append_row(const Append *job, bool is_value, int batch, int head, int token) {

@@ -16,10 +16,10 @@ INLINE void report_fault(Report *report, Fault fault) {
     *(volatile uint32_t *)&report->state = REPORT_WRITTEN;
 }
 
-// The lengths and pages of all sequences, by some `blocks` of the grid. Spare warps share a sequence's pages.
-INLINE void audit_sequences(const Problem *p, uint32_t block, uint32_t blocks) {
+// The lengths and pages of all sequences, by some `ctas` of the grid. Spare warps share a sequence's pages.
+INLINE void audit_sequences(const Problem *p, uint32_t block, uint32_t ctas) {
     if (!has_lists(p)) return;
-    uint32_t threads = blocks * blockDim.x, thread = block * blockDim.x + threadIdx.x;
+    uint32_t threads = ctas * blockDim.x, thread = block * blockDim.x + threadIdx.x;
     Fault fault = {};
     ROLLED_FOR (uint32_t index = thread; index < p->batch && !fault.kind; index += threads)
         fault = judge_sequence(p, index);
@@ -36,11 +36,11 @@ INLINE void audit_sequences(const Problem *p, uint32_t block, uint32_t blocks) {
     }
 }
 
-// The slots and positions of all tokens. Each of the first `blocks` marks the slots of some ranges, to find repeats.
-INLINE void audit_tokens(const Append *job, uint32_t blocks) {
+// The slots and positions of all tokens. Each of the first `ctas` marks the slots of some ranges, to find repeats.
+INLINE void audit_tokens(const Append *job, uint32_t ctas) {
     __shared__ uint32_t taken[AUDITED_SLOTS / 32];
     Fault found = {};
-    ROLLED_FOR (int64_t range = blockIdx.x; range == 0 || range * AUDITED_SLOTS < count_slots(job); range += blocks) {
+    ROLLED_FOR (int64_t range = blockIdx.x; range == 0 || range * AUDITED_SLOTS < count_slots(job); range += ctas) {
         for (int i = threadIdx.x; i < AUDITED_SLOTS / 32; i += blockDim.x) taken[i] = 0;
         __syncthreads();
 #pragma unroll 4

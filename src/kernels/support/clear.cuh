@@ -7,10 +7,10 @@
 
 // `threads` threads together zero `count` rows, `stride` elements apart.
 INLINE void clear_rows(const View *view, char *first, int count, int64_t stride, int columns, int thread, int threads) {
-    int bytes = type_bytes(view->type), pieces = columns * bytes / (bytes == 1 ? 8 : 16);
-    for (int64_t i = thread; i < (int64_t)count * pieces; i += threads) {
-        char *row = first + i / pieces * stride * bytes;
-        if (bytes == 1) ((uint2 *)row)[i % pieces] = uint2{};
-        else ((uint4 *)row)[i % pieces] = uint4{};
+    int bytes = type_bytes(view->type), chunks = columns * bytes / (bytes == 1 ? 8 : 16);
+    for (int64_t i = thread; i < (int64_t)count * chunks; i += threads) {
+        char *row = first + i / chunks * stride * bytes;
+        if (bytes == 1) ((uint2 *)row)[i % chunks] = uint2{};
+        else ((uint4 *)row)[i % chunks] = uint4{};
     }
 }

@@ -7,11 +7,11 @@
 #include "kernels/support/jobs.h"
 
 KERNEL __launch_bounds__(SUPPORT_THREADS) exa_copy(const __grid_constant__ Copy job) {
-    int64_t pieces = ceil_div(job.to_columns, COLUMN_MULTIPLE), count = pieces * job.rows * job.heads * job.batch;
+    int64_t chunks = ceil_div(job.to_columns, COLUMN_MULTIPLE), count = chunks * job.rows * job.heads * job.batch;
     await_previous_kernel();
     for (int64_t i = blockIdx.x * SUPPORT_THREADS + threadIdx.x; i < count; i += (int64_t)gridDim.x * SUPPORT_THREADS) {
-        int64_t line = i / pieces, token = line / job.heads, batch = token / job.rows;
-        int64_t column = (i - line * pieces) * COLUMN_MULTIPLE, head = line - token * job.heads,
+        int64_t line = i / chunks, token = line / job.heads, batch = token / job.rows;
+        int64_t column = (i - line * chunks) * COLUMN_MULTIPLE, head = line - token * job.heads,
                 row = token - batch * job.rows;
         int64_t from = index_of(&job.from, batch, head, row, column), to = index_of(&job.to, batch, head, row, column);
         if (is_eight_bit(job.to.type)) {

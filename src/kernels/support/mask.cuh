@@ -41,7 +41,7 @@ INLINE Tile tile_at(const MaskJob *job, uint32_t index) {
     return tile;
 }
 
-// One block for each tile. If it writes the tiles, it gives a mixed one its place in the table as its index.
+// One CTA for each tile. If it writes the tiles, it gives a mixed one its place in the table as its index.
 KERNEL __launch_bounds__(SUPPORT_THREADS) exa_cut_mask(const __grid_constant__ MaskCut cut) {
     const MaskJob *job = &cut.job;
     Tile tile = tile_at(job, blockIdx.x);
@@ -69,7 +69,7 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_cut_mask(const __grid_constant__ M
                 mask_words(&job->tile_mask, index, 0, 0)[i * SUPPORT_THREADS + threadIdx.x] = words[i];
 }
 
-// Numbers the mixed tiles from 0, in one block.
+// Numbers the mixed tiles from 0, in one CTA.
 KERNEL __launch_bounds__(SCAN_THREADS) exa_number_tiles(const __grid_constant__ MaskJob job) {
     int64_t count = mask_tile_count(&job);
     int carry = 0;
@@ -77,7 +77,7 @@ KERNEL __launch_bounds__(SCAN_THREADS) exa_number_tiles(const __grid_constant__ 
     for (int64_t base = 0; base < count; base += SCAN_THREADS) {
         int32_t *entry = base + threadIdx.x < count ? tile_at(&job, base + threadIdx.x).entry : NULL;
         bool mixed = entry && *entry >= 0;
-        int rank = block_scan(mixed, false, &carry);
+        int rank = cta_scan(mixed, false, &carry);
         if (mixed) *entry = rank - 1;
     }
 }

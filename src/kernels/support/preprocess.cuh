@@ -1,4 +1,5 @@
-// Fills the backward pass's slots, one block of threads for each: the rows' statistics, and which key tiles meet them.
+// Fills the backward pass's row blocks, one CTA of threads for each: the rows' statistics, and which key tiles meet
+// them.
 #pragma once
 
 #include "core/fine_lse.h"
@@ -13,8 +14,8 @@ typedef enum { WITHOUT_REST, WITH_REST, FLOAT32_CALL } OutputForm;
 typedef struct {
     Sequence sequence;
     int batch, head;
-    Range rows; // empty in a slot that no sequence uses
-} Slot;
+    Range rows; // empty in a row block that no sequence uses
+} RowBlock;
 
 INLINE float dot_pairs(int type, uint4 out, const uint2 *rest, uint4 d_out, float sum) {
     uint32_t x[4] = {out.x, out.y, out.z, out.w}, y[4] = {d_out.x, d_out.y, d_out.z, d_out.w};
@@ -27,14 +28,14 @@ INLINE float dot_pairs(int type, uint4 out, const uint2 *rest, uint4 d_out, floa
 }
 
 // This lane's share of out . d_out in two rows, ROWS_AT_ONCE apart, whose loads are all in flight together.
-INLINE void dot_rows(const Problem *p, int type, bool has_rest, const Slot *slot, int row, float *sums) {
+INLINE void dot_rows(const Problem *p, int type, bool has_rest, const RowBlock *row_block, int row, float *sums) {
     const uint16_t *outs[2], *d_outs[2];
     const char *rests[2];
     UNROLLED_FOR (int r = 0; r < 2; r++) {
-        int token = slot->sequence.q_start + min(row + r * ROWS_AT_ONCE, slot->rows.end - 1);
-        outs[r] = (const uint16_t *)element(&p->out, slot->batch, slot->head, token, 0);
-        d_outs[r] = (const uint16_t *)p->d_out.data + index_of(&p->d_out, slot->batch, slot->head, token, 0);
-        rests[r] = p->out_rest.data + index_of(&p->out_rest, slot->batch, slot->head, token, 0);
+        int token = row_block->sequence.q_start + min(row + r * ROWS_AT_ONCE, row_block->rows.end - 1);
+        outs[r] = (const uint16_t *)element(&p->out, row_block->batch, row_block->head, token, 0);
+        d_outs[r] = (const uint16_t *)p->d_out.data + index_of(&p->d_out, row_block->batch, row_block->head, token, 0);
+        rests[r] = p->out_rest.data + index_of(&p->out_rest, row_block->batch, row_block->head, token, 0);
     }
     int first = threadIdx.x % ROW_LANES * COLUMN_MULTIPLE, step = ROW_LANES * COLUMN_MULTIPLE;
     if (!has_rest && p->out.type == EXA_FLOAT32) {
@@ -53,10 +54,10 @@ INLINE void dot_rows(const Problem *p, int type, bool has_rest, const Slot *slot
         }
 }
 
-INLINE float dot_float32_row(const Problem *p, const Slot *slot, int row) {
-    int token = slot->sequence.q_start + min(row, slot->rows.end - 1);
-    const float4 *out = (const float4 *)element(&p->out, slot->batch, slot->head, token, 0);
-    const float4 *d_out = (const float4 *)element(&p->d_out, slot->batch, slot->head, token, 0);
+INLINE float dot_float32_row(const Problem *p, const RowBlock *row_block, int row) {
+    int token = row_block->sequence.q_start + min(row, row_block->rows.end - 1);
+    const float4 *out = (const float4 *)element(&p->out, row_block->batch, row_block->head, token, 0);
+    const float4 *d_out = (const float4 *)element(&p->d_out, row_block->batch, row_block->head, token, 0);
     float sum = 0;
     ROLLED_FOR (int i = threadIdx.x % ROW_LANES; i < p->value_size / 4; i += ROW_LANES) {
         float4 x = out[i], y = d_out[i];
@@ -65,45 +66,46 @@ INLINE float dot_float32_row(const Problem *p, const Slot *slot, int row) {
     return sum;
 }
 
-INLINE void write_statistics(const Work *work, const Slot *slot, OutputForm form, int64_t index) {
-    const Problem *p = &work->problem;
-    int rows = work->slots.rows;
-    float *statistics = work->slots.statistics + index * 2 * rows;
+INLINE void write_statistics(const Params *params, const RowBlock *row_block, OutputForm form, int64_t index) {
+    const Problem *p = &params->problem;
+    int rows = params->row_blocks.rows;
+    float *statistics = params->row_blocks.statistics + index * 2 * rows;
     bool float32 = form == FLOAT32_CALL;
     for (int i = threadIdx.x / ROW_LANES; i < rows; i += 2 * ROWS_AT_ONCE) {
         int r = threadIdx.x % ROW_LANES, mine = i + r * ROWS_AT_ONCE,
-            token = slot->sequence.q_start + slot->rows.begin + mine;
-        bool exists = r < 2 && slot->rows.begin + mine < slot->rows.end;
-        float lse = exists ? *(const float *)element(&p->lse, slot->batch, slot->head, token, 0) : -INFINITY;
+            token = row_block->sequence.q_start + row_block->rows.begin + mine;
+        bool exists = r < 2 && row_block->rows.begin + mine < row_block->rows.end;
+        float lse = exists ? *(const float *)element(&p->lse, row_block->batch, row_block->head, token, 0) : -INFINITY;
         float d_lse = exists && present(&p->d_lse)
-                          ? load_float(&p->d_lse, index_of(&p->d_lse, slot->batch, slot->head, token, 0))
+                          ? load_float(&p->d_lse, index_of(&p->d_lse, row_block->batch, row_block->head, token, 0))
                           : 0;
         float sums[2] = {0, 0};
-        if (slot->rows.begin < slot->rows.end) {
+        if (row_block->rows.begin < row_block->rows.end) {
             if (float32)
                 UNROLLED_FOR (int k = 0; k < 2; k++)
-                    sums[k] = dot_float32_row(p, slot, slot->rows.begin + i + k * ROWS_AT_ONCE);
+                    sums[k] = dot_float32_row(p, row_block, row_block->rows.begin + i + k * ROWS_AT_ONCE);
             else if (p->type == EXA_FLOAT16)
-                dot_rows(p, EXA_FLOAT16, form == WITH_REST, slot, slot->rows.begin + i, sums);
-            else dot_rows(p, EXA_BFLOAT16, form == WITH_REST, slot, slot->rows.begin + i, sums);
+                dot_rows(p, EXA_FLOAT16, form == WITH_REST, row_block, row_block->rows.begin + i, sums);
+            else dot_rows(p, EXA_BFLOAT16, form == WITH_REST, row_block, row_block->rows.begin + i, sums);
         }
         UNROLLED_FOR (int distance = 1; distance < ROW_LANES; distance *= 2)
             UNROLLED_FOR (int k = 0; k < 2; k++) sums[k] += __shfl_xor_sync(ALL_LANES, sums[k], distance);
         if (r >= 2) continue;
         RowRecord record = {as_fine_lse(lse), lse == -INFINITY ? 0 : (r ? sums[1] : sums[0]) - d_lse};
         statistics[mine] = is_coarse(p, lse) ? NAN : record.lse.log_sum * (float32 ? 1 : LOG2_E);
-        statistics[rows + mine] = (float)record.delta * work->scoring.gain;
-        if (work->scoring.recounts || present(&p->d_sinks)) p->records[index * rows + mine] = record;
+        statistics[rows + mine] = (float)record.delta * params->scoring.gain;
+        if (params->scoring.recounts || present(&p->d_sinks)) p->records[index * rows + mine] = record;
     }
 }
 
 // Lists the tiles in reach that the mask leaves something of, and narrows the reach to them.
-INLINE Range list_contributors(const Problem *p, const Slot *slot, Range keys, uint32_t *words) {
+INLINE Range list_contributors(const Problem *p, const RowBlock *row_block, Range keys, uint32_t *words) {
     Range tiles = blocks_of(keys, EXA_MASK_TILE), found = {INT32_MAX / EXA_MASK_TILE, 0};
     for (int base = tiles.begin / 32 * 32; base < tiles.end; base += 32) {
         int tile = base + lane();
-        bool adds = covers(tiles, tile, 1) && mask_class(&p->tile_mask, &slot->sequence, slot->batch, slot->head,
-                                                         slot->rows, tile * EXA_MASK_TILE) != EXA_TILE_EMPTY;
+        bool adds =
+            covers(tiles, tile, 1) && mask_class(&p->tile_mask, &row_block->sequence, row_block->batch, row_block->head,
+                                                 row_block->rows, tile * EXA_MASK_TILE) != EXA_TILE_EMPTY;
         uint32_t word = __ballot_sync(ALL_LANES, adds);
         if (lane() == 0) words[base / 32] = word;
         if (word) found.begin = min(found.begin, base + __ffs(word) - 1), found.end = base + highest_bit(word) + 1;
@@ -113,55 +115,59 @@ INLINE Range list_contributors(const Problem *p, const Slot *slot, Range keys, u
 }
 
 // One warp.
-INLINE void write_reach(const Work *work, const Slot *slot, int64_t index) {
-    const Problem *p = &work->problem;
-    const Slots *slots = &work->slots;
-    Reach reach = reach_of_rows(p, &slot->sequence, slot->batch, slot->rows);
-    if (slots->contributors)
-        reach.any = list_contributors(p, slot, reach.any, slots->contributors + index * slots->contributor_words);
-    if (slots->reaches && lane() == 0) slots->reaches[index] = reach;
-    if (!slots->turns) return;
-    if (lane() < 2) slots->turns[2 * index + lane()] = 0;
+INLINE void write_reach(const Params *params, const RowBlock *row_block, int64_t index) {
+    const Problem *p = &params->problem;
+    const RowBlocks *row_blocks = &params->row_blocks;
+    Reach reach = reach_of_rows(p, &row_block->sequence, row_block->batch, row_block->rows);
+    if (row_blocks->contributors)
+        reach.any = list_contributors(p, row_block, reach.any,
+                                      row_blocks->contributors + index * row_blocks->contributor_words);
+    if (row_blocks->reaches && lane() == 0) row_blocks->reaches[index] = reach;
+    if (!row_blocks->semaphores) return;
+    if (lane() < 2) row_blocks->semaphores[2 * index + lane()] = 0;
     if (reach.any.begin >= reach.any.end) // no key tile will close this dQ
-        clear_rows(&p->dq, element(&p->dq, slot->batch, slot->head, slot->sequence.q_start + slot->rows.begin, 0),
-                   slot->rows.end - slot->rows.begin, p->dq.stride[ROW], p->head_size, lane(), 32);
+        clear_rows(
+            &p->dq,
+            element(&p->dq, row_block->batch, row_block->head, row_block->sequence.q_start + row_block->rows.begin, 0),
+            row_block->rows.end - row_block->rows.begin, p->dq.stride[ROW], p->head_size, lane(), 32);
 }
 
-INLINE void fill_slot(const Work *work, OutputForm form) {
-    const Problem *p = &work->problem;
-    const Slots *slots = &work->slots;
+INLINE void preprocess(const Params *params, OutputForm form) {
+    const Problem *p = &params->problem;
+    const RowBlocks *row_blocks = &params->row_blocks;
     await_previous_kernel();
-    // Neighbouring blocks take the heads of the same tokens, which usually lie together.
+    // Neighbouring CTAs take the heads of the same tokens, which usually lie together.
     int head = blockIdx.x % p->heads, within = blockIdx.x / p->heads;
-    int64_t index = within < slots->slots_per_head ? head * slots->slots_per_head + within : blockIdx.x;
-    Slot slot = {{0}, 0, head, {0, 0}};
-    if (within < slots->slots_per_head) {
-        slot.batch = sequence_of_slot(p, within, slots->rows);
-        slot.sequence = sequence_at(p, slot.batch);
-        int block = within - first_slot(p, slot.batch, slot.sequence.q_start, slots->rows);
-        if (block >= 0) slot.rows = rows_of_block(&slot.sequence, block * slots->rows, slots->rows);
+    int64_t index =
+        within < row_blocks->row_blocks_per_head ? head * row_blocks->row_blocks_per_head + within : blockIdx.x;
+    RowBlock row_block = {{0}, 0, head, {0, 0}};
+    if (within < row_blocks->row_blocks_per_head) {
+        row_block.batch = sequence_of_row_block(p, within, row_blocks->rows);
+        row_block.sequence = sequence_at(p, row_block.batch);
+        int block = within - first_row_block(p, row_block.batch, row_block.sequence.q_start, row_blocks->rows);
+        if (block >= 0) row_block.rows = rows_of_block(&row_block.sequence, block * row_blocks->rows, row_blocks->rows);
     }
-    if (blockIdx.x == 0 && threadIdx.x == 0) *slots->signals = Signals{};
-    write_statistics(work, &slot, form, index);
-    if (threadIdx.x < 32 && slot.rows.begin < slot.rows.end) write_reach(work, &slot, index);
+    if (blockIdx.x == 0 && threadIdx.x == 0) *row_blocks->signals = Signals{};
+    write_statistics(params, &row_block, form, index);
+    if (threadIdx.x < 32 && row_block.rows.begin < row_block.rows.end) write_reach(params, &row_block, index);
 }
 
 // As one kernel, they would spill.
-KERNEL __launch_bounds__(SUPPORT_THREADS) exa_fill_slots(const __grid_constant__ Work work) {
-    fill_slot(&work, WITHOUT_REST);
+KERNEL __launch_bounds__(SUPPORT_THREADS) exa_preprocess(const __grid_constant__ Params params) {
+    preprocess(&params, WITHOUT_REST);
 }
-KERNEL __launch_bounds__(SUPPORT_THREADS, 3) exa_fill_slots_with_rest(const __grid_constant__ Work work) {
-    fill_slot(&work, WITH_REST);
+KERNEL __launch_bounds__(SUPPORT_THREADS, 3) exa_preprocess_with_rest(const __grid_constant__ Params params) {
+    preprocess(&params, WITH_REST);
 }
-KERNEL __launch_bounds__(SUPPORT_THREADS) exa_fill_float32_slots(const __grid_constant__ Work work) {
-    fill_slot(&work, FLOAT32_CALL);
+KERNEL __launch_bounds__(SUPPORT_THREADS) exa_preprocess_float32(const __grid_constant__ Params params) {
+    preprocess(&params, FLOAT32_CALL);
 }
 
-// A sink's weight is exp(sink - LSE), and its gradient minus the sum of that weight times delta. A block for each head.
-KERNEL __launch_bounds__(SCAN_THREADS) exa_sink_gradient(const __grid_constant__ Work work) {
+// A sink's weight is exp(sink - LSE), and its gradient minus the sum of that weight times delta. A CTA for each head.
+KERNEL __launch_bounds__(SCAN_THREADS) exa_sink_gradient(const __grid_constant__ Params params) {
     __shared__ float totals[SCAN_THREADS / 32];
-    const Problem *p = &work.problem;
-    int64_t count = (int64_t)work.slots.slots_per_head * work.slots.rows;
+    const Problem *p = &params.problem;
+    int64_t count = (int64_t)params.row_blocks.row_blocks_per_head * params.row_blocks.rows;
     await_previous_kernel();
     float sink = load_float(&p->sinks, index_of(&p->sinks, 0, blockIdx.x, 0, 0));
     double own = 0;

@@ -41,17 +41,17 @@ INLINE float scale_of_mixed_row(const Quantize *job, int64_t row) {
     return scale_for_warp(job->encoding.to.type, peak);
 }
 
-INLINE void quantize_row(const Quantize *job, QuantizeSweep sweep, int batch, int head, int token) {
+INLINE void quantize_row(const Quantize *job, QuantizePhase sweep, int batch, int head, int token) {
     const Encoding *encoding = &job->encoding;
     int64_t row = index_of(&encoding->from, batch, head, token, 0), to = index_of(&encoding->to, batch, head, token, 0);
     float *address = scale_address(&encoding->scales, batch, head, token);
-    float scale = sweep == ENCODE_ROWS ? *address : scale_of_mixed_row(job, row);
+    float scale = sweep == CONVERT_ROWS ? *address : scale_of_mixed_row(job, row);
     if (sweep == RAISE_SCALES) {
         // A stale value from the cache is too low at worst, and saves most rows their turn at a shared address.
         if (lane() == 0 && scale > *address) atomicMax((unsigned *)address, __float_as_uint(scale));
         return;
     }
-    if (sweep == SCALE_AND_ENCODE_ROWS && lane() == 0) *address = scale;
+    if (sweep == SCALE_AND_CONVERT_ROWS && lane() == 0) *address = scale;
     for (int first = 0; first < encoding->columns; first += MOST_MIXED_COLUMNS) {
         float x[MIXED_IN_LANE];
         load_mixed(job, row, first, x);

@@ -17,14 +17,14 @@ INLINE void rescue_nth(const Problem *p, bool of_keys, uint64_t n) {
 }
 
 // Warps claim the queries and then the keys, so a key waits only for queries that some warp has begun.
-KERNEL __launch_bounds__(SUPPORT_THREADS, 1) exa_rescue_gradients(const __grid_constant__ Work work) {
-    const Problem *p = &work.problem;
-    Signals *signals = work.slots.signals;
+KERNEL __launch_bounds__(SUPPORT_THREADS, 1) exa_rescue_gradients(const __grid_constant__ Params params) {
+    const Problem *p = &params.problem;
+    Signals *signals = params.row_blocks.signals;
     await_previous_kernel();
     if (!signals->lost) return;
     uint64_t batch = p->packed ? 1 : p->batch, queries = batch * p->heads * p->queries;
     for (bool has_waited = false;;) {
-        uint64_t n = OF_MEMBER(lane() ? 0 : atomicAdd(&signals->rescues_claimed, 1), 0);
+        uint64_t n = OF_LANE(lane() ? 0 : atomicAdd(&signals->rescues_claimed, 1), 0);
         if (n >= queries + batch * p->kv_heads * p->keys) return;
         if (n >= queries && !has_waited) {
             while (*(volatile unsigned long long *)&signals->rescues_done < queries) __nanosleep(1000);

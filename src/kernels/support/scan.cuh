@@ -1,4 +1,4 @@
-// A running sum or maximum over a block of SCAN_THREADS threads.
+// A running sum or maximum over a CTA of SCAN_THREADS threads.
 #pragma once
 
 #include "kernels/arguments.h"
@@ -6,7 +6,7 @@
 #include "kernels/support/jobs.h"
 
 // Includes this thread's value, which is not negative. `carry` stands before the first thread, and becomes the total.
-INLINE int block_scan(int x, bool maximum, int *carry) {
+INLINE int cta_scan(int x, bool maximum, int *carry) {
     __shared__ int totals[SCAN_THREADS / 32];
     x = warp_scan(x, maximum);
     __syncthreads();

@@ -6,13 +6,13 @@
 #include "kernels/ptx/basics.cuh"
 #include "kernels/ptx/lane_copy.cuh"
 
-// One warp moves a strip of rows into a tile, from wherever each lies, and widens 8-bit rows on the way.
+// One warp moves a strip of rows into a tile, from wherever each lies, and dequantizes 8-bit rows on the way.
 
 enum {
     // Eight lanes take a box's columns, so the warp takes four rows at once: a band.
     BANDS = STRIP / 4,
     BANDS_IN_FLIGHT = BANDS * BOXES <= 18 ? BANDS : 16 / BOXES,
-    LOOSE_BANDS = BANDS < 4 ? BANDS : 4, // of one box; each element in flight takes a register
+    UNALIGNED_BANDS = BANDS < 4 ? BANDS : 4, // of one box; each element in flight takes a register
 };
 
 // Lane i holds row i of the strip.
@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     uint32_t address; // of the strip's first row, in the tile's first box
     int tile_rows, columns;
-    int loose_columns;
+    int unaligned_columns;
 } Strip;
 
 INLINE int my_column(void) { return lane() % 8 * COLUMN_MULTIPLE; }
@@ -44,15 +44,15 @@ INLINE void copy_strip(Strip strip, Row row) {
         uint32_t to = chunk_address(strip, band);
         UNROLLED_FOR (int box = 0; box < BOXES; box++)
             copy_chunk(to + box * strip.tile_rows * ROW_BYTES, from + 2 * column + box * ROW_BYTES,
-                       from && column + box * BOX_COLUMNS < strip.columns, cache_policy(PACKS_HEADS));
+                       from && column + box * BOX_COLUMNS < strip.columns, cache_policy(PACKED_GQA));
     }
 }
 
-// Each value is multiplied in float32 and rounded once, as if the cache had been widened beforehand.
-INLINE void store_widened(int type, uint32_t to, uint2 bytes, float scale) {
+// Each value is multiplied in float32 and rounded once, as if the cache had been dequantized beforehand.
+INLINE void store_dequantized(int type, uint32_t to, uint2 bytes, float scale) {
     uint32_t pairs[4];
     UNROLLED_FOR (int i = 0; i < 4; i++) {
-        pairs[i] = widen_pair(type, i < 2 ? bytes.x : bytes.y, i % 2);
+        pairs[i] = halves_of_bytes(type, i < 2 ? bytes.x : bytes.y, i % 2);
         pairs[i] = pack_pair(TYPE, half_of_pair(EXA_FLOAT16, pairs[i], false) * scale,
                              half_of_pair(EXA_FLOAT16, pairs[i], true) * scale);
     }
@@ -64,11 +64,11 @@ INLINE void store_bands(int type, Strip strip, Row row, int first, const uint2 (
         float scale = scale_of_band(row, first + i);
         uint32_t to = chunk_address(strip, first + i);
         UNROLLED_FOR (int box = 0; box < BOXES; box++)
-            store_widened(type, to + box * strip.tile_rows * ROW_BYTES, bytes[i][box], scale);
+            store_dequantized(type, to + box * strip.tile_rows * ROW_BYTES, bytes[i][box], scale);
     }
 }
 
-INLINE void widen_strip(int type, Strip strip, Row row) {
+INLINE void dequantize_strip(int type, Strip strip, Row row) {
     int column = my_column();
     ROLLED_FOR (int first = 0; first < BANDS; first += BANDS_IN_FLIGHT) {
         uint2 bytes[BANDS_IN_FLIGHT][BOXES];
@@ -77,7 +77,7 @@ INLINE void widen_strip(int type, Strip strip, Row row) {
             UNROLLED_FOR (int box = 0; box < BOXES; box++)
                 bytes[i][box] =
                     load_eight_bytes(from + column + box * BOX_COLUMNS,
-                                     from && column + box * BOX_COLUMNS < strip.columns, cache_policy(PACKS_HEADS));
+                                     from && column + box * BOX_COLUMNS < strip.columns, cache_policy(PACKED_GQA));
         }
         if (type == EXA_FLOAT8_E4M3) store_bands(EXA_FLOAT8_E4M3, strip, row, first, bytes);
         else if (type == EXA_INT8) store_bands(EXA_INT8, strip, row, first, bytes);
@@ -85,17 +85,17 @@ INLINE void widen_strip(int type, Strip strip, Row row) {
     }
 }
 
-INLINE void move_loose_strip(const View *view, int bytes, Strip strip, Row row) {
-    ROLLED_FOR (int n = 0; n < BANDS * BOXES; n += LOOSE_BANDS) {
+INLINE void move_unaligned_strip(const View *view, int bytes, Strip strip, Row row) {
+    ROLLED_FOR (int n = 0; n < BANDS * BOXES; n += UNALIGNED_BANDS) {
         int first = n % BANDS, box = n / BANDS;
-        uint4 x[LOOSE_BANDS];
-        UNROLLED_FOR (int i = 0; i < LOOSE_BANDS; i++)
-            x[i] = load_loose_chunk(view, bytes, row_of_band(row, first + i), my_column() + box * BOX_COLUMNS,
-                                    strip.loose_columns);
-        UNROLLED_FOR (int i = 0; i < LOOSE_BANDS; i++) {
+        uint4 x[UNALIGNED_BANDS];
+        UNROLLED_FOR (int i = 0; i < UNALIGNED_BANDS; i++)
+            x[i] = load_unaligned_chunk(view, bytes, row_of_band(row, first + i), my_column() + box * BOX_COLUMNS,
+                                        strip.unaligned_columns);
+        UNROLLED_FOR (int i = 0; i < UNALIGNED_BANDS; i++) {
             uint32_t to = chunk_address(strip, first + i) + box * strip.tile_rows * ROW_BYTES;
             uint32_t words[4] = {x[i].x, x[i].y, x[i].z, x[i].w};
-            if (bytes == 1) store_widened(view->type, to, uint2{x[i].x, x[i].y}, scale_of_band(row, first + i));
+            if (bytes == 1) store_dequantized(view->type, to, uint2{x[i].x, x[i].y}, scale_of_band(row, first + i));
             else store_chunk(to, words);
         }
     }
@@ -110,11 +110,11 @@ INLINE void finish_strip(Barrier *full, bool copied) {
 
 INLINE void move_strip(const View *view, Strip strip, Row row, Barrier *full) {
     bool copied = false;
-    if (RARELY(strip.loose_columns)) {
-        if (is_eight_bit(view->type)) move_loose_strip(view, 1, strip, row);
-        else move_loose_strip(view, 2, strip, row);
+    if (RARELY(strip.unaligned_columns)) {
+        if (is_eight_bit(view->type)) move_unaligned_strip(view, 1, strip, row);
+        else move_unaligned_strip(view, 2, strip, row);
     } else if (is_eight_bit(view->type)) {
-        widen_strip(view->type, strip, row);
+        dequantize_strip(view->type, strip, row);
     } else {
         copy_strip(strip, row);
         copied = true;
@@ -122,22 +122,23 @@ INLINE void move_strip(const View *view, Strip strip, Row row, Barrier *full) {
     finish_strip(full, copied);
 }
 
-// The loading warps. They follow the leader's steps; some bring the keys and the queries, the others the values.
+// The loading warps. They follow the producer's steps; some bring the keys and the queries, the others the values.
 
 INLINE Row row_at(const View *view, const Scales *scales, int head, Place place) {
     if (place.batch < 0) return Row{};
     return Row{(Address)element(view, place.batch, head, place.row, 0), scale_at(scales, place.batch, head, place.row)};
 }
 
-INLINE void gather_queries(const Work *work, const Item *item, Ring ring, int warp) {
-    const Problem *p = &work->problem;
+INLINE void gather_queries(const Params *params, const WorkTile *work_tile, PipelineState ring, int warp) {
+    const Problem *p = &params->problem;
     ROLLED_FOR (int first = warp * STRIP; first < TILE_QUERIES; first += KEY_WARPS * STRIP) {
-        uint32_t line = item->first + first + lane(), group = PACKS_HEADS ? work->group : 1;
+        uint32_t line = work_tile->first + first + lane(), group = PACKED_GQA ? params->group : 1;
         int token = line / group;
-        Place place = {token < item->sequence.queries ? item->batch : -1, item->sequence.q_start + token};
+        Place place = {token < work_tile->sequence.queries ? work_tile->batch : -1,
+                       work_tile->sequence.q_start + token};
         Strip strip = {shared_address(TILES->q[ring.stage]) + first * ROW_BYTES, TILE_QUERIES, p->head_size};
-        Row row = row_at(&p->q, &p->q_scale, item->head * group + line % group, place);
-        barrier_wait(&TILES->q_free[ring.stage], ring.parity);
+        Row row = row_at(&p->q, &p->q_scale, work_tile->head * group + line % group, place);
+        barrier_wait(&TILES->q_empty[ring.stage], ring.phase);
         move_strip(&p->q, strip, row, &TILES->q_full[ring.stage]);
     }
 }
@@ -146,15 +147,15 @@ INLINE Place place_in_step(const Problem *p, const Step *step, int key) {
     return place_of_key(p, step->slab.batch, step->slab.token - step->first, step->first + key);
 }
 
-// Widened and loose rows pass through registers, which hold too few to cover memory's latency. The next step is usually
-// the block before this one, so that starts for L2 now.
+// Dequantized and unaligned rows pass through registers, which hold too few to cover memory's latency. The next step is
+// usually the block before this one, so that starts for L2 now.
 INLINE void prefetch_next_rows(const Problem *p, const View *view, const Step *step, int key, Strip strip) {
     if (step->flags & STEP_LAST || key - TILE_KEYS < step->skipped || lane() >= STRIP) return;
     Place place = place_in_step(p, step, key - TILE_KEYS);
     if (place.batch < 0) return;
     const char *row = element(view, place.batch, step->slab.head, place.row, 0);
-    int bytes = strip.loose_columns ? strip.loose_columns * type_bytes(view->type) : strip.columns;
-    if (strip.loose_columns && view->stride[COLUMN] != 1) return;
+    int bytes = strip.unaligned_columns ? strip.unaligned_columns * type_bytes(view->type) : strip.columns;
+    if (strip.unaligned_columns && view->stride[COLUMN] != 1) return;
     UNROLLED_FOR (int done = 0; done < (GENERAL ? 2 * D : D); done += 128)
         if (done < bytes) prefetch_line(row + done);
 }
@@ -164,8 +165,8 @@ INLINE void note_holes(uint32_t stage, int first, bool hole) {
     if (lane() < STRIP / 8) ((uint8_t *)TILES->holes[stage])[first / 8 + lane()] = holes >> 8 * lane();
 }
 
-INLINE void gather_keys(const Work *work, const Step *step, bool of_values, Ring ring, int warp) {
-    const Problem *p = &work->problem;
+INLINE void gather_keys(const Params *params, const Step *step, bool of_values, PipelineState ring, int warp) {
+    const Problem *p = &params->problem;
     const View *view = of_values ? &p->v : &p->k;
     uint32_t tile = shared_address(of_values ? TILES->v[ring.stage] : TILES->k[ring.stage]);
     ROLLED_FOR (int first = warp * STRIP; first < TILE_KEYS; first += KEY_WARPS * STRIP) {
@@ -174,28 +175,28 @@ INLINE void gather_keys(const Work *work, const Step *step, bool of_values, Ring
         Place place = wanted ? place_in_step(p, step, key) : Place{-1, 0};
         Row row = row_at(view, of_values ? &p->v_scale : &p->k_scale, step->slab.head, place);
         Strip strip = {tile + first * ROW_BYTES, TILE_KEYS, of_values ? p->value_size : p->head_size,
-                       loose_columns(work, of_values)};
-        if (is_eight_bit(view->type) || strip.loose_columns) prefetch_next_rows(p, view, step, key, strip);
+                       unaligned_columns(params, of_values)};
+        if (is_eight_bit(view->type) || strip.unaligned_columns) prefetch_next_rows(p, view, step, key, strip);
         if (of_values)
-            barrier_wait(&TILES->v_free[ring.stage], ring.parity); // the leader has waited for the keys' buffer
+            barrier_wait(&TILES->v_empty[ring.stage], ring.phase); // the producer has waited for the keys' buffer
         else note_holes(ring.stage, first, wanted && place.batch < 0);
         move_strip(view, strip, row, of_values ? &TILES->v_full[ring.stage] : &TILES->k_full[ring.stage]);
     }
 }
 
-INLINE void gather(const Work *work, int warp) {
+INLINE void gather(const Params *params, int warp) {
     GIVE_UP_REGISTERS(LOADER_REGISTERS);
     bool of_values = VALUE_WARPS && warp >= KEY_WARPS;
-    Ring ring = {0, 1}, queries = {0, 1};
+    PipelineState ring = {0, 1}, queries = {0, 1};
     if (of_values) warp -= KEY_WARPS;
-    for (uint32_t n = 0, item = 0;; n++, advance(&ring, of_values ? V_STAGES : K_STAGES)) {
+    for (uint32_t n = 0, work_tile = 0;; n++, advance(&ring, of_values ? V_STAGES : K_STAGES)) {
         const Step *step = await_step(&TILES->queues, n);
         uint32_t flags = uniform(step->flags);
         if (flags & STEP_END) break;
-        gather_keys(work, step, of_values, ring, warp);
+        gather_keys(params, step, of_values, ring, warp);
         if (of_values || !(flags & STEP_FIRST)) continue;
-        item += !(flags & STEP_RESUMES);
-        gather_queries(work, item_at(item - 1), queries, warp);
+        work_tile += !(flags & STEP_RESUMES);
+        gather_queries(params, work_tile_at(work_tile - 1), queries, warp);
         advance(&queries, Q_STAGES);
     }
     if (!of_values)

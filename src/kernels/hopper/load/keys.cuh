@@ -4,137 +4,142 @@
 #include "kernels/hopper/query_tiles.cuh"
 #include "kernels/scheduler/claims.cuh"
 
-// The scout is a warp that claims and describes the leader's next item. That takes longer than a step, so the leader
-// could not do it between two loads without starving the consumers.
+// The scheduler warp is a warp that claims and describes the producer's next work tile. That takes longer than a step,
+// so the producer could not do it between two loads without starving the consumers.
 
 enum {
-    NOTICE = 2, // the leader asks for an item so many steps before its own ends; late claims keep the blocks balanced
+    NOTICE =
+        2, // the producer asks for a work tile so many steps before its own ends; late claims keep the CTAs balanced
     SHORT_KEYS = 512,
 };
 
-INLINE void ask_for_item(void) {
+INLINE void ask_for_tile(void) {
     __syncwarp(); // all lanes have read the reach
-    if (elected()) barrier_arrive(&TILES->item_wanted);
+    if (elected()) barrier_arrive(&TILES->tile_wanted);
 }
 
-// Returns false if there is no n-th item.
-INLINE bool await_found_item(uint32_t n) {
-    barrier_wait(&TILES->item_found, n & 1);
-    return uniform(item_at(n)->batch) >= 0;
+// Returns false if there is no n-th work tile.
+INLINE bool await_found_tile(uint32_t n) {
+    barrier_wait(&TILES->tile_found, n & 1);
+    return uniform(work_tile_at(n)->batch) >= 0;
 }
 
-INLINE Reach reach_of_item(const Work *work, const Item *item) {
-    Range rows = rows_of_item(work, item);
-    return ROW_LISTS ? reach_of_rows(&work->problem, &item->sequence, item->batch, rows)
-                     : window_reach(&item->sequence, rows);
+INLINE Reach reach_of_tile(const Params *params, const WorkTile *work_tile) {
+    Range rows = rows_of_tile(params, work_tile);
+    return ROW_LISTS ? reach_of_rows(&params->problem, &work_tile->sequence, work_tile->batch, rows)
+                     : window_reach(&work_tile->sequence, rows);
 }
 
-// Short sequences are bound by memory, and lose a twentieth if their queries are fetched before the leader wants them.
-INLINE bool prefetches_early(const Item *item) { return !BACKWARD && item->sequence.keys > SHORT_KEYS; }
+// Short sequences are bound by memory, and lose a twentieth if their queries are fetched before the producer wants
+// them.
+INLINE bool prefetches_early(const WorkTile *work_tile) { return !BACKWARD && work_tile->sequence.keys > SHORT_KEYS; }
 
-INLINE void prefetch_queries(const Arguments *a, const Item *item) {
+INLINE void prefetch_queries(const Arguments *a, const WorkTile *work_tile) {
     if (elected())
-        UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++) prefetch_tile(i ? &a->d_out : &a->q, tile_slab(item));
+        UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++) prefetch_tile(i ? &a->d_out : &a->q, tile_slab(work_tile));
 }
 
 // Takes tiles in the order of the schedule. Prefetching their first keys as well costs 1%.
-INLINE void scout(const Arguments *a) {
-    const Work *work = &a->work;
+INLINE void schedule_tiles(const Arguments *a) {
+    const Params *params = &a->params;
     await_previous_kernel();
     for (uint32_t n = 0, claim = blockIdx.x;; n++) {
-        Item *item = &TILES->queues.items[n % QUEUE];
-        if (!describe_item(work, claim, item)) {
-            if (elected()) item->batch = -1, barrier_arrive(&TILES->item_found);
+        WorkTile *work_tile = &TILES->queues.work_tiles[n % QUEUE];
+        if (!describe_tile(params, claim, work_tile)) {
+            if (elected()) work_tile->batch = -1, barrier_arrive(&TILES->tile_found);
             return;
         }
-        if (!GATHERS && prefetches_early(item)) prefetch_queries(a, item);
-        Reach reach = reach_of_item(work, item);
-        if (elected()) TILES->reach = reach, barrier_arrive(&TILES->item_found);
-        barrier_wait(&TILES->item_wanted, n & 1);
-        if (work->schedule.counter && lane() == 0) claim = atomicAdd(work->schedule.counter, 1);
+        if (!GATHERS && prefetches_early(work_tile)) prefetch_queries(a, work_tile);
+        Reach reach = reach_of_tile(params, work_tile);
+        if (elected()) TILES->reach = reach, barrier_arrive(&TILES->tile_found);
+        barrier_wait(&TILES->tile_wanted, n & 1);
+        if (params->schedule.counter && lane() == 0) claim = atomicAdd(params->schedule.counter, 1);
         claim = uniform(claim) + gridDim.x;
     }
 }
 
-// The leader of a kernel that keeps a tile of queries: it walks an item's keys, and loads what the copy engine can.
+// The producer of a kernel that keeps a tile of queries: it walks a work tile's keys, and loads what TMA can.
 
 typedef struct {
-    Ring q, k;
-    uint32_t items, steps;
-    float value_scale, largest_value_scale; // FP8: of the item's steps so far
-} Leader;
+    PipelineState q, k;
+    uint32_t work_tiles, steps;
+    float value_scale, largest_value_scale; // FP8: of the work tile's steps so far
+} Producer;
 
-INLINE Item *next_item(const Leader *leader) { return &TILES->queues.items[leader->items % QUEUE]; }
+INLINE WorkTile *next_tile(const Producer *producer) { return &TILES->queues.work_tiles[producer->work_tiles % QUEUE]; }
 
-INLINE uint32_t judge_keys(const Work *work, const Item *item, Range seen_by_all, int block) {
-    Range rows = rows_of_item(work, item);
-    return judge_block(work, item, item->head, rows, seen_by_all, first_key_of(work, item, block));
+INLINE uint32_t judge_keys(const Params *params, const WorkTile *work_tile, Range seen_by_all, int block) {
+    Range rows = rows_of_tile(params, work_tile);
+    return judge_block(params, work_tile, work_tile->head, rows, seen_by_all, first_key_of(params, work_tile, block));
 }
 
-INLINE void load_queries(const Arguments *a, Leader *leader, const Item *item) {
-    if (!prefetches_early(item)) prefetch_queries(a, item);
-    await_free(&TILES->q_free[leader->q.stage], leader->q.parity);
+INLINE void load_queries(const Arguments *a, Producer *producer, const WorkTile *work_tile) {
+    if (!prefetches_early(work_tile)) prefetch_queries(a, work_tile);
+    await_empty(&TILES->q_empty[producer->q.stage], producer->q.phase);
     if (elected()) {
-        Barrier *full = &TILES->q_full[leader->q.stage];
+        Barrier *full = &TILES->q_full[producer->q.stage];
         int bytes = 0;
         UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
-            bytes += load_tile(TILES->q[leader->q.stage][i], TILE_QUERIES, i ? (int)VALUE_BOXES : BOXES,
-                               i ? &a->d_out : &a->q, tile_slab(item), full);
+            bytes += load_tile(TILES->q[producer->q.stage][i], TILE_QUERIES, i ? (int)VALUE_BOXES : BOXES,
+                               i ? &a->d_out : &a->q, tile_slab(work_tile), full);
         barrier_expect(full, bytes);
     }
-    advance(&leader->q, Q_STAGES);
+    advance(&producer->q, Q_STAGES);
 }
 
 // The output is kept in the unit of the latest values, so a block too small to be that unit is left out as zeros.
-INLINE void find_scales(const Problem *p, Leader *leader, Step *step) {
+INLINE void find_scales(const Problem *p, Producer *producer, Step *step) {
     Slab keys = step->slab;
-    if (step->flags & STEP_FIRST) leader->value_scale = 1, leader->largest_value_scale = 0;
+    if (step->flags & STEP_FIRST) producer->value_scale = 1, producer->largest_value_scale = 0;
     float scale = keys.rows > 0 ? scale_at(&p->v_scale, keys.batch, keys.head, keys.token) : 0;
-    if (fabsf(scale) <= fmaxf(leader->largest_value_scale * 0x1p-60f, 0x1p-120f)) step->flags |= STEP_NO_VALUES;
-    else leader->value_scale = scale, leader->largest_value_scale = fmaxf(leader->largest_value_scale, fabsf(scale));
-    step->value_scale = leader->value_scale;
+    if (fabsf(scale) <= fmaxf(producer->largest_value_scale * 0x1p-60f, 0x1p-120f)) step->flags |= STEP_NO_VALUES;
+    else
+        producer->value_scale = scale,
+        producer->largest_value_scale = fmaxf(producer->largest_value_scale, fabsf(scale));
+    step->value_scale = producer->value_scale;
     step->key_scale = keys.rows > 0 ? scale_at(&p->k_scale, keys.batch, keys.head, keys.token) : 1;
 }
 
 // `seen` are the keys that some row may see.
-INLINE void load_keys(const Arguments *a, Leader *leader, const Item *item, int key_head, Range seen, int key,
-                      uint32_t flags) {
-    const Sequence *s = &item->sequence;
-    Step step = {
-        {item->batch, key_head, s->k_start + key, min((GATHERS ? seen.end : s->keys) - key, TILE_KEYS)}, flags, key};
-    step.origin = origin_of(&a->work, item->batch, item->head), step.skipped = seen.begin - key;
-    if (FP8) find_scales(&a->work.problem, leader, &step);
-    prefetch_bias(&a->work, tile_slab(item), key, step.slab.rows);
-    barrier_wait(&TILES->k_free[leader->k.stage], leader->k.parity);
+INLINE void load_keys(const Arguments *a, Producer *producer, const WorkTile *work_tile, int key_head, Range seen,
+                      int key, uint32_t flags) {
+    const Sequence *s = &work_tile->sequence;
+    Step step = {{work_tile->batch, key_head, s->k_start + key, min((GATHERS ? seen.end : s->keys) - key, TILE_KEYS)},
+                 flags,
+                 key};
+    step.origin = origin_of(&a->params, work_tile->batch, work_tile->head), step.skipped = seen.begin - key;
+    if (FP8) find_scales(&a->params.problem, producer, &step);
+    prefetch_bias(&a->params, tile_slab(work_tile), key, step.slab.rows);
+    barrier_wait(&TILES->k_empty[producer->k.stage], producer->k.phase);
     if (elected()) {
-        publish_step(&TILES->queues, leader->steps, step);
+        publish_step(&TILES->queues, producer->steps, step);
         if (!GATHERS) {
-            Barrier *full = &TILES->k_full[leader->k.stage];
-            char *room = TILES->k[leader->k.stage];
+            Barrier *full = &TILES->k_full[producer->k.stage];
+            char *room = TILES->k[producer->k.stage];
             int bytes = load_tile(room, TILE_KEYS, BOXES, &a->k, step.slab, full);
             if (FP8) bytes += load_tile(room + KEY_TILE_BYTES, TILE_KEYS, BOXES, &a->v, step.slab, full);
             barrier_expect(full, bytes);
         }
     }
-    advance(&leader->k, K_STAGES), leader->steps++;
+    advance(&producer->k, K_STAGES), producer->steps++;
 }
 
 // Hands the consumers a buffer of K with nothing in it: room to stage dQ, or the news that the work has ended.
-INLINE void hand_over_empty(Leader *leader, bool ends) {
-    barrier_wait(&TILES->k_free[leader->k.stage], leader->k.parity);
+INLINE void hand_over_empty(Producer *producer, bool ends) {
+    barrier_wait(&TILES->k_empty[producer->k.stage], producer->k.phase);
     if (elected()) {
         Step end = {{0, 0, 0, 0}, STEP_END};
-        if (ends) publish_step(&TILES->queues, leader->steps, end);
-        if (!GATHERS) barrier_arrive(&TILES->k_full[leader->k.stage]);
+        if (ends) publish_step(&TILES->queues, producer->steps, end);
+        if (!GATHERS) barrier_arrive(&TILES->k_full[producer->k.stage]);
     }
-    advance(&leader->k, K_STAGES);
+    advance(&producer->k, K_STAGES);
 }
 
 // Trained models often give the first keys the highest scores. If their block comes first, the late guard seldom fires.
 // The other weights may then be tiny, and float16 would round them away.
-INLINE bool takes_lowest_first(const Work *work, const Item *item, Range blocks, Range seen_by_all) {
+INLINE bool takes_lowest_first(const Params *params, const WorkTile *work_tile, Range blocks, Range seen_by_all) {
     return LATE_GUARD && (int)TYPE == EXA_BFLOAT16 &&
-           covers(seen_by_all, first_key_of(work, item, blocks.begin), TILE_KEYS);
+           covers(seen_by_all, first_key_of(params, work_tile, blocks.begin), TILE_KEYS);
 }
 
 // Otherwise candidates count down from the last block.
@@ -142,65 +147,66 @@ INLINE int block_of(Range blocks, bool lowest_first, int candidate) {
     return lowest_first && candidate == 0 ? blocks.begin : blocks.end - 1 + lowest_first - candidate;
 }
 
-// Walks the blocks that the next item sees.
-INLINE void lead_item(const Arguments *a, Leader *leader, Reach reach) {
-    const Work *work = &a->work;
-    const Item *item = next_item(leader);
-    Range blocks = key_blocks_of(work, item, reach.any);
-    int key_head = PACKS_HEADS ? item->head : (uint32_t)item->head / work->group;
-    bool lowest_first = takes_lowest_first(work, item, blocks, reach.all);
+// Walks the blocks that the next work tile sees.
+INLINE void produce_tile(const Arguments *a, Producer *producer, Reach reach) {
+    const Params *params = &a->params;
+    const WorkTile *work_tile = next_tile(producer);
+    Range blocks = key_blocks_of(params, work_tile, reach.any);
+    int key_head = PACKED_GQA ? work_tile->head : (uint32_t)work_tile->head / params->group;
+    bool lowest_first = takes_lowest_first(params, work_tile, blocks, reach.all);
     Walk walk = start_walk(uniform(blocks.end - blocks.begin));
     bool has_asked = false;
     for (uint32_t flags = 0, taken = 0, resumes = 0; (flags & (STEP_LAST | STEP_CONTINUES)) != STEP_LAST;) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
-            give_verdicts(
-                &walk, mine < walk.count ? judge_keys(work, item, reach.all, block_of(blocks, lowest_first, mine)) : 0);
+            give_verdicts(&walk, mine < walk.count
+                                     ? judge_keys(params, work_tile, reach.all, block_of(blocks, lowest_first, mine))
+                                     : 0);
         }
         int candidate;
         flags = take_step(&walk, &candidate);
         if (!flags) continue;
-        if (HAS_SCOUT && !has_asked && steps_beyond(&walk) < NOTICE) has_asked = true, ask_for_item();
-        if (BACKWARD && flags & STEP_FIRST) load_queries(a, leader, item);
+        if (HAS_SCHEDULER && !has_asked && steps_beyond(&walk) < NOTICE) has_asked = true, ask_for_tile();
+        if (BACKWARD && flags & STEP_FIRST) load_queries(a, producer, work_tile);
         int block = block_of(blocks, lowest_first, candidate);
-        int key = flags & STEP_REAL ? first_key_of(work, item, block) : item->sequence.keys;
+        int key = flags & STEP_REAL ? first_key_of(params, work_tile, block) : work_tile->sequence.keys;
         if (!BACKWARD) {
-            // To the consumers, each segment is like an item of its own.
-            int next_key = first_key_of(work, item, block_of(blocks, lowest_first, walk.held));
+            // To the consumers, each segment is like a work tile of its own.
+            int next_key = first_key_of(params, work_tile, block_of(blocks, lowest_first, walk.held));
             flags |= resumes;
-            if (RARELY(!(flags & STEP_LAST) && ends_segment(work, ++taken, key, next_key)))
+            if (RARELY(!(flags & STEP_LAST) && ends_segment(params, ++taken, key, next_key)))
                 flags |= STEP_LAST | STEP_CONTINUES, walk.held_flags |= STEP_FIRST, resumes = STEP_RESUMES;
         }
-        load_keys(a, leader, item, key_head, reach.any, key, flags);
-        if (!BACKWARD && !GATHERS && flags & STEP_FIRST) load_queries(a, leader, item);
+        load_keys(a, producer, work_tile, key_head, reach.any, key, flags);
+        if (!BACKWARD && !GATHERS && flags & STEP_FIRST) load_queries(a, producer, work_tile);
     }
-    if (BACKWARD) hand_over_empty(leader, false);
-    leader->items++;
+    if (BACKWARD) hand_over_empty(producer, false);
+    producer->work_tiles++;
 }
 
-INLINE void follow_scout(const Arguments *a) {
-    Leader leader = {{0, 1}, {0, 1}};
+INLINE void follow_scheduler(const Arguments *a) {
+    Producer producer = {{0, 1}, {0, 1}};
     await_previous_kernel();
-    while (await_found_item(leader.items)) lead_item(a, &leader, TILES->reach);
-    hand_over_empty(&leader, true);
+    while (await_found_tile(producer.work_tiles)) produce_tile(a, &producer, TILES->reach);
+    hand_over_empty(&producer, true);
 }
 
 // Values have a thread of their own, so that neither K nor V waits behind the other's buffer.
 INLINE void follow_with_values(const Arguments *a) {
-    Ring ring = {0, 1};
+    PipelineState ring = {0, 1};
     for (uint32_t n = 0;; n++, advance(&ring, V_STAGES)) {
         const Step *step = await_step(&TILES->queues, n);
         if (step->flags & STEP_END) return;
-        barrier_wait(&TILES->v_free[ring.stage], ring.parity);
+        barrier_wait(&TILES->v_empty[ring.stage], ring.phase);
         Barrier *full = &TILES->v_full[ring.stage];
         barrier_expect(full,
                        load_tile(TILES->v[ring.stage], TILE_KEYS, VALUE_BOXES << HALVES, &a->v, step->slab, full));
     }
 }
 
-INLINE void produce(const Arguments *a, int warp) {
+INLINE void run_producer_warps(const Arguments *a, int warp) {
     GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
-    if (warp == 0) follow_scout(a);
-    else if (warp == 2) scout(a);
+    if (warp == 0) follow_scheduler(a);
+    else if (warp == 2) schedule_tiles(a);
     else if (!LOADER_WARPS && warp == 1 && elected()) follow_with_values(a);
 }

@@ -22,7 +22,7 @@ typedef struct {
 } Source;
 
 typedef struct {
-    uint32_t q[PIECES][4];
+    uint32_t q[K_STEPS][4];
     float query_scales[2];
     uint4 k[WIDTH / 8][KEY_CHUNKS];
     uint4 v[WIDTH / 16][4][BOXES]; // bytes take only the first two words
@@ -33,13 +33,13 @@ INLINE uint32_t word_of(uint4 x, int i) { return i == 0 ? x.x : i == 1 ? x.y : i
 // float16 has little range, so each row is first brought near its top by a power of two.
 INLINE float narrow_queries(uint32_t (*q)[4], int r) {
     float largest = 0x1p-100f;
-    UNROLLED_FOR (int i = 0; i < 4 * PIECES; i++)
+    UNROLLED_FOR (int i = 0; i < 4 * K_STEPS; i++)
         largest = fmaxf(largest, fabsf(half_of_pair(TYPE, q[i / 4][r + i / 2 % 2 * 2], i % 2)));
     UNROLLED_FOR (int distance = 1; distance < 4; distance *= 2)
         largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
     int excess = (__float_as_int(largest) >> 23) - (127 + 14);
     float gain = __int_as_float((127 - excess) << 23);
-    UNROLLED_FOR (int i = 0; i < 2 * PIECES; i++) {
+    UNROLLED_FOR (int i = 0; i < 2 * K_STEPS; i++) {
         uint32_t *pair = &q[i / 2][r + i % 2 * 2];
         *pair = pack_pair(EXA_FLOAT16, half_of_pair(TYPE, *pair, false) * gain, half_of_pair(TYPE, *pair, true) * gain);
     }
@@ -92,21 +92,21 @@ INLINE void load_values(const Problem *p, Source source, Operands *x) {
 // `type` is a constant.
 INLINE void multiply_keys(int type, const Operands *x, float *s) {
     UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = 0;
-    UNROLLED_FOR (int k = 0; k < PIECES; k++)
+    UNROLLED_FOR (int k = 0; k < K_STEPS; k++)
         UNROLLED_FOR (int n = 0; n < WIDTH / 8; n++) {
             uint4 chunk = x->k[n][k / (KEY_COLUMNS / 4)];
             if (!BYTES) mma_warp(s + 4 * n, x->q[k], word_of(chunk, k % 2 * 2), word_of(chunk, k % 2 * 2 + 1));
             else
-                mma_warp(s + 4 * n, x->q[k], widen_pair(type, word_of(chunk, k % 4), false),
-                         widen_pair(type, word_of(chunk, k % 4), true));
+                mma_warp(s + 4 * n, x->q[k], halves_of_bytes(type, word_of(chunk, k % 4), false),
+                         halves_of_bytes(type, word_of(chunk, k % 4), true));
         }
 }
 
 // Column c of a lane's eight, from two keys.
 INLINE uint32_t pair_of_keys(int type, uint4 first, uint4 second, int c) {
     if (!BYTES) return __byte_perm(word_of(first, c / 2), word_of(second, c / 2), c % 2 ? 0x7632 : 0x5410);
-    return widen_pair(type, __byte_perm(word_of(first, c / 4), word_of(second, c / 4), c / 2 % 2 ? 0x7362 : 0x5140),
-                      c % 2);
+    return halves_of_bytes(
+        type, __byte_perm(word_of(first, c / 4), word_of(second, c / 4), c / 2 % 2 ? 0x7362 : 0x5140), c % 2);
 }
 
 INLINE void multiply_values(int type, const Operands *x, const uint32_t *weights, float *o) {
