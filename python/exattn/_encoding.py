@@ -1,4 +1,4 @@
-"""The public functions that write rows in another type: into a cache, or in 8 bits."""
+"""The public functions that write rows: into a cache, or quantized."""
 
 from typing import Any, Literal
 
@@ -32,9 +32,9 @@ def append(
         k, v: (batch, tokens, heads, size) or (tokens, heads, size), floating. v and v_cache may both be None.
         k_cache, v_cache: (pages, page size, heads, size), or (batch, capacity, heads, size). Floating, or with 8 bits.
         slots: (batch, tokens) or (tokens). Slot s is row s % page size of page s // page size; -1 skips the token.
-        cos, sin: (positions, pairs). A rotary embedding turns the first 2 * pairs columns of k.
+        cos, sin: (positions, pairs). A rotary embedding (RoPE) rotates the first 2 * pairs columns of k.
         positions: Each token's row of cos and sin. Broadcasts to the shape of slots.
-        interleaved: Columns 2i and 2i + 1 turn together. Default: i and i + pairs.
+        interleaved: Columns 2i and 2i + 1 rotate together. Default: i and i + pairs.
         k_scale, v_scale: Those of an 8-bit cache, as `attention` takes them. New rows are divided by them.
         compute_scales: Write each new row's scale, so that its largest element fills the type. The scales then have
             their cache's shape with a last axis of 1.

@@ -26,7 +26,7 @@ class Explanation:
     kernel: str  # for people to read; names may change
     tile_queries: int
     tile_keys: int
-    splits: int  # about how many pieces a row's keys, or a key's queries, are cut into
+    splits: int  # about how many a row's keys (split-KV), or a key's queries (split-Q), are cut into
     workspace_bytes: int
     operations: float  # of the matrix products, for the pairs that are visible
     memory_bytes: float  # to and from the device's memory

@@ -81,7 +81,7 @@ def attention(
         key_range: (start, end), each broadcasting to (batch, queries). A row keeps start <= key < end.
         q_lengths: (batch). The queries in use; the rest may hold anything.
         kv_lengths: (batch). The keys in use.
-        cu_seqlens: (sequences + 1). Where packed sequences start and end; q, k and v then have no batch axis.
+        cu_seqlens: (sequences + 1). Where packed (varlen) sequences start and end; q, k and v then have no batch.
         cu_seqlens_k: The same for the keys. Default: cu_seqlens.
         dropout: The share of weights dropped, in [0, 1).
         seed: An integer, one int64 on the device, or a JAX key. Default: drawn from the framework's generator.
@@ -141,7 +141,7 @@ def backward(
 def merge(
     outs: Iterable[Array], lses: Iterable[Array], *, layout: Literal["bshd", "bhsd"] = "bshd"
 ) -> tuple[Array, Array]:
-    """Joins attention over separate sets of keys into (out, lse) over all of them. Differentiable in PyTorch.
+    """Merges attention over separate sets of keys into (out, lse) over all of them. Differentiable in PyTorch.
 
     Sinks belong to one part only. An infinite LSE, of either sign, means that the row saw none of a part's keys.
     """

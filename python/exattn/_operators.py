@@ -22,10 +22,10 @@ def add_results(framework: Arrays, problem: Problem, with_lse: bool) -> None:
     shape = q.shape
     if "out" not in problem:
         values = getattr(problem["v"], "shape", ())
-        is_narrow = getattr(q.dtype, "itemsize", None) == 1
-        if is_narrow or (values and shape and values[-1] != shape[-1]):
+        has_8_bits = getattr(q.dtype, "itemsize", None) == 1
+        if has_8_bits or (values and shape and values[-1] != shape[-1]):
             out_shape = (*shape[:-1], *values[-1:])
-            problem["out"] = framework.empty(q, out_shape, framework.bfloat16() if is_narrow else q.dtype)
+            problem["out"] = framework.empty(q, out_shape, framework.bfloat16() if has_8_bits else q.dtype)
         else:
             problem["out"] = framework.empty_output(q)
     if with_lse:
@@ -34,8 +34,8 @@ def add_results(framework: Arrays, problem: Problem, with_lse: bool) -> None:
 
 def needs_rest(problem: Problem, trained: Collection[str]) -> bool:
     """Whether the gradients of these inputs gain from the bits that a 16-bit output has no room for."""
-    is_narrow = problem["q"].dtype.itemsize == 2 and "float32_results" not in problem
-    return is_narrow and any(name != "v" for name in trained)
+    has_16_bits = problem["q"].dtype.itemsize == 2 and "float32_results" not in problem
+    return has_16_bits and any(name != "v" for name in trained)
 
 
 def add_gradients(framework: Arrays, problem: Problem, inputs: Sequence[str] = ()) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from exattn._encoding import append
 from exattn._flash.checks import check_indices, check_range, checked_lengths, is_readable, number
 from exattn._flash.options import Options, places
-from exattn._flash.rotary import Rotary, check_position, checked_positions, floating, tables, turned
+from exattn._flash.rotary import Rotary, check_position, checked_positions, floating, tables, with_rope
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -110,7 +110,7 @@ def update(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_new: Tensor | None = None,
 ) -> tuple[Tensor, Options]:
-    """Appends k and v. Returns q with its rotary embedding, and the keywords with which it reads the cache."""
+    """Appends k and v. Returns q with RoPE applied, and the keywords with which it reads the cache."""
     if cache.k.ndim != 4:
         raise ValueError(f"k_cache has rank {cache.k.ndim}; it must have rank 4")
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k_new", cu_seqlens_new)):
@@ -141,20 +141,20 @@ def update(
         _refuse_overflow(int(grown.max()), capacity)
     grown = checked_lengths("cache_leftpad", cache.leftpad, q, grown)
     sequence, index = places(k, cu_seqlens_new)
-    slots, turning = _slots(cache.k, table, sequence, lengths[sequence] + index), {}
+    slots, rope = _slots(cache.k, table, sequence, lengths[sequence] + index), {}
     if cu_seqlens_new is not None:
         slots = slots.where(cu_seqlens_new[sequence] + index < cu_seqlens_new[-1], -1)
     if cache.table is not None or cache.batch_index is not None:
         _refuse_shared_slots(cache, slots)
     if has_tables:
-        turning, starts = tables(rotary, q), lengths if rotary.starts is None else rotary.starts
+        rope, starts = tables(rotary, q), lengths if rotary.starts is None else rotary.starts
         check_indices("rotary_seqlens", starts, q, batch)
         if length is not None and starts is lengths and cu_seqlens_q is cu_seqlens_new is None:
             tokens = max(k.shape[1], q.shape[1] if rotary.moves_queries else 1, 1)
-            check_position("rotary_cos", turning["cos"], length + tokens - 1)
-        turning["positions"] = checked_positions("rotary_cos", turning["cos"], starts[sequence] + index, cu_seqlens_new)
+            check_position("rotary_cos", rope["cos"], length + tokens - 1)
+        rope["positions"] = checked_positions("rotary_cos", rope["cos"], starts[sequence] + index, cu_seqlens_new)
         sequence, index = places(q, cu_seqlens_q)
         at = starts[sequence] + index if rotary.moves_queries else starts[sequence]
-        q = turned(q, turning | {"positions": checked_positions("rotary_cos", turning["cos"], at, cu_seqlens_q)})
-    append(floating(k), floating(v), cache.k, cache.v, slots, **turning)
+        q = with_rope(q, rope | {"positions": checked_positions("rotary_cos", rope["cos"], at, cu_seqlens_q)})
+    append(floating(k), floating(v), cache.k, cache.v, slots, **rope)
     return q, {"kv_lengths": grown, "page_table": table}

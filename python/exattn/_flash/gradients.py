@@ -25,7 +25,7 @@ def softmax_d(d_out: Tensor, out: Tensor, offsets: Tensor | None, tile: int, ali
 
     Sequence n of a packed call starts n tiles late and, if `aligned`, at the start of that tile.
     """
-    sums = torch.addcmul(out.new_zeros(1, dtype=torch.float32), d_out, out).sum(-1).mT  # widens without a copy
+    sums = torch.addcmul(out.new_zeros(1, dtype=torch.float32), d_out, out).sum(-1).mT  # float32 without a copy
     if offsets is None:
         return torch.nn.functional.pad(sums, (0, -sums.shape[-1] % tile)).contiguous()
     sequence, index = places(out, offsets)

@@ -1,4 +1,4 @@
-"""The rotary embedding of flash_attn_with_kvcache."""
+"""The rotary embedding (RoPE) of flash_attn_with_kvcache."""
 
 from typing import NamedTuple
 
@@ -54,9 +54,9 @@ def checked_positions(name: str, table: Tensor, positions: Tensor, offsets: Tens
     return positions
 
 
-def turned(x: Tensor, turning: Options) -> Tensor:
+def with_rope(x: Tensor, rope: Options) -> Tensor:
     """Appended to an empty cache of its own shape, which takes one kernel."""
     result = x.new_empty(x.shape)
     slots = torch.arange(x.shape[:-2].numel(), device=x.device).view(x.shape[:-2])
-    append(floating(x), None, result if x.ndim == 4 else result[None], None, slots, **turning)
+    append(floating(x), None, result if x.ndim == 4 else result[None], None, slots, **rope)
     return result

@@ -16,8 +16,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tenso
     return framework.attention(normalise(framework, q, k, v, options, draws_seed=True), True)
 
 
-def _latent(k: Tensor, v: Tensor) -> Tensor:
-    """The values, then the keys, in one row. A cache that is stored like that is not copied."""
+def _mla_cache(k: Tensor, v: Tensor) -> Tensor:
+    """The latent values, then the keys, in one row. A cache that is stored like that is not copied."""
     if (
         not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
         and k.untyped_storage() is v.untyped_storage()
@@ -44,11 +44,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None, options: Options
             raise ValueError(f"qv has shape {tuple(qv.shape)}; it must have q's rows and v's head size, {shape}")
         if qv.dtype != q.dtype:
             raise TypeError(f"qv has type {qv.dtype}; it must have that of q, {q.dtype}")
-        latent = _latent(k, v)
+        latent = _mla_cache(k, v)
         results = _attention(torch.cat([qv, q], -1), latent, latent[..., :values], options)
     elif values > _WIDEST and size <= _WIDEST and not options.get("dropout"):
-        parts = [_attention(q, k, columns, options) for columns in v.split(_WIDEST, -1)]
-        results = torch.cat([part[0] for part in parts], -1), parts[0][1]
+        calls = [_attention(q, k, columns, options) for columns in v.split(_WIDEST, -1)]
+        results = torch.cat([call[0] for call in calls], -1), calls[0][1]
     else:
         results = _attention(q, k, v, options)
     return results

@@ -18,7 +18,7 @@ def signed_weights(q: Tensor, k: Tensor, queries: int, keys: int, options: Optio
     others = {name: option for name, option in options.items() if name != "dropout"}
 
     def weights(dropout: float) -> Tensor:
-        """Values that are columns of the identity matrix make the output a piece of the weights."""
+        """Values that are columns of the identity matrix make the output a slice of the weights."""
         found = q.new_empty((*q.shape[:-1], width), dtype=torch.float32)
         for first in range(0, width, _ROUNDING):
             identity = (position == torch.arange(first, first + _ROUNDING, device=q.device)).to(q.dtype)

@@ -17,8 +17,8 @@ Axes: TypeAlias = tuple[int, ...]  # 0 is the batch, and 1 the heads
 
 EMPTY, PARTIAL, FULL = range(3)  # what is known of a block before its elements are looked at
 BITS_SHAPE = (MASK_TILE, MASK_TILE // 32)
-# Tiles evaluated at once: an int64 temporary of 4 MB on the CPU, and of 128 MB on a GPU, where each piece is a wait.
-CPU_PIECE, GPU_PIECE = 32, 1024
+# Tiles evaluated at once: an int64 temporary of 4 MB on the CPU, and of 128 MB on a GPU, where each step is a wait.
+CPU_STEP, GPU_STEP = 32, 1024
 
 
 def _blocks(length: int, size: int) -> int:
@@ -79,12 +79,12 @@ def _resolve(framework: Framework, device: object, keeps: Keeps, known: Array, q
     tiles = np.where(known == FULL, np.int32(TILE_FULL), np.int32(TILE_EMPTY))
     patterns: dict[bytes, int] = {}
     undecided = np.flatnonzero(known == PARTIAL)
-    step = GPU_PIECE if str(device).startswith("cuda") else CPU_PIECE
+    step = GPU_STEP if str(device).startswith("cuda") else CPU_STEP
     for start in range(0, len(undecided), step):
         places = np.unravel_index(undecided[start : start + step], known.shape)
         dense = _evaluate(framework, device, keeps, places, queries, keys)
-        found, piece_bits = map(framework.to_numpy, cut(framework, dense))
-        numbers = np.array([patterns.setdefault(tile.tobytes(), len(patterns)) for tile in piece_bits], np.int32)
+        found, found_bits = map(framework.to_numpy, cut(framework, dense))
+        numbers = np.array([patterns.setdefault(tile.tobytes(), len(patterns)) for tile in found_bits], np.int32)
         found = found.reshape(-1)
         found[found >= 0] = numbers[found[found >= 0]]
         tiles[places] = found

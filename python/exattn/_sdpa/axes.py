@@ -55,10 +55,10 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask[tuple(slice(1) if known(stride == 0) else slice(None) for stride in mask.stride())]
 
 
-def _groups(leading: Sequence[int], mask: Tensor | None) -> tuple[list[int], list[int]]:
+def _axis_sets(leading: Sequence[int], mask: Tensor | None) -> tuple[list[int], list[int]]:
     """The axes that become the batch, and those that become the heads.
 
-    A mask that varies along all axes of a group, or along none, is not expanded. For one with a single row or column,
+    A mask that varies along all axes of a set, or along none, is not expanded. For one with a single row or column,
     expanding costs less than reordering the inputs.
     """
     *batch, heads = range(len(leading))
@@ -82,12 +82,12 @@ def in_four_axes(
     rank = len(leading) + 2
     query, key, value = (x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (query, key, value))
     mask = None if mask is None else _unexpanded(mask[(None,) * (rank - mask.ndim)])
-    groups = _groups(leading, mask)
-    order = [*groups[0], *groups[1], rank - 2, rank - 1]
+    sets = _axis_sets(leading, mask)
+    order = [*sets[0], *sets[1], rank - 2, rank - 1]
     is_reordered = order != list(range(rank))
 
     def joined(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
-        counts = [math.prod([sizes[axis] for axis in group]) for group in groups]
+        counts = [math.prod([sizes[axis] for axis in own]) for own in sets]
         tensor = tensor.expand(*sizes, -1, -1)
         return (tensor.permute(order) if is_reordered else tensor).reshape(*counts, *tensor.shape[-2:])
 
@@ -95,7 +95,7 @@ def in_four_axes(
         key, value = (_repeated(x, leading[-1]) for x in (key, value))
     kv_sizes = (*leading[:-1], key.shape[-3])
     if mask is not None:
-        varying = [axis for group in groups if not all(known(mask.shape[a] == 1) for a in group) for axis in group]
+        varying = [axis for own in sets if not all(known(mask.shape[a] == 1) for a in own) for axis in own]
         mask = joined(mask, [size if axis in varying else 1 for axis, size in enumerate(leading)])
     out = attend(joined(query, leading), joined(key, kv_sizes), joined(value, kv_sizes), mask)
     if not is_reordered:

@@ -174,15 +174,15 @@ def _multi_head_attention(keys: Any, *given: Any) -> Any:
 
     PyTorch has a switch for that path, but turning it off fails a thread that is midway through nn.TransformerEncoder.
     """
-    query, key, value, _, heads, in_weight, in_bias, out_weight, out_bias, *rest = given
-    mask, need_weights, _, mask_type = rest + [None, True, True, None][len(rest) :]  # the defaults are left out
+    query, key, value, _, heads, in_weight, in_bias, out_weight, out_bias, *others = given
+    mask, need_weights, _, mask_type = others + [None, True, True, None][len(others) :]  # the defaults are left out
     if not _blocks or need_weights or query.is_nested or not (query.is_cpu or query.is_cuda):
         return _MULTI_HEAD.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *given)
     if mask is not None:  # True hides, and a mask of type 1 is (batch, keys)
         mask = ~mask if mask.dtype == torch.bool else mask
         mask = mask[:, None, None] if mask_type == 1 and mask.ndim == 2 else mask
-    parts = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
-    out = _SDPA(*(linear(*part).unflatten(2, (heads, -1)).transpose(1, 2) for part in parts), mask)
+    projections = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    out = _SDPA(*(linear(*projection).unflatten(2, (heads, -1)).transpose(1, 2) for projection in projections), mask)
     return linear(out.transpose(1, 2).flatten(2), out_weight, out_bias), None
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 def _flags(indices: Tensor, count: int) -> Tensor:
     """An index out of range, such as -1, chooses nothing."""
-    slots = indices.long().masked_fill((indices < 0) | (indices >= count), count)
-    return slots.new_zeros(*slots.shape[:-1], count + 1, dtype=torch.bool).scatter_(-1, slots, True)[..., :count]
+    columns = indices.long().masked_fill((indices < 0) | (indices >= count), count)
+    return columns.new_zeros(*columns.shape[:-1], count + 1, dtype=torch.bool).scatter_(-1, columns, True)[..., :count]
 
 
 def narrow(options: dict[str, Any], indices: Tensor, block_size: int, heads: int, keys: int) -> None:

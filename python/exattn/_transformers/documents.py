@@ -77,11 +77,11 @@ def _give_offsets(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def give_offsets(model: PreTrainedModel) -> None:
     """A decoder with an indexer, or with positions of several axes, does not show its positions to its masks."""
-    parts = [part for part in model.modules() if part is not model]
-    if any(isinstance(part, PreTrainedModel) for part in parts) or _give_offsets in model._forward_pre_hooks.values():
+    modules = [module for module in model.modules() if module is not model]
+    if any(isinstance(x, PreTrainedModel) for x in modules) or _give_offsets in model._forward_pre_hooks.values():
         return
     is_recurrent = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
-    if any(hasattr(part, "indexer") or (hasattr(part, "mrope_section") and not is_recurrent) for part in parts):
+    if any(hasattr(module, "indexer") or (hasattr(module, "mrope_section") and not is_recurrent) for module in modules):
         model.register_forward_pre_hook(_give_offsets, with_kwargs=True)
 
 

@@ -118,17 +118,17 @@ def _without_elements(func: Any, mask: LazyMask, args: Any, kwargs: dict[str, An
 
 
 def _cut_rows(mask: LazyMask, index: Any) -> LazyMask | None:
-    parts, pattern = list(index) if isinstance(index, tuple) else [index], mask.pattern
-    if parts and parts[0] is Ellipsis:
-        parts = [slice(None)] * (5 - len(parts)) + parts[1:]
-    if len(parts) > 4 or not all(isinstance(part, slice) and part.step is None for part in parts):
+    cuts, pattern = list(index) if isinstance(index, tuple) else [index], mask.pattern
+    if cuts and cuts[0] is Ellipsis:
+        cuts = [slice(None)] * (5 - len(cuts)) + cuts[1:]
+    if len(cuts) > 4 or not all(isinstance(cut, slice) and cut.step is None for cut in cuts):
         return None
-    batch, heads, queries, keys = torch.empty(mask.shape, device="meta")[tuple(parts)].shape
+    batch, heads, queries, keys = torch.empty(mask.shape, device="meta")[tuple(cuts)].shape
     if (batch, heads, keys) != (pattern.batch, 1, pattern.keys) or queries == 0:
         return None
     if queries == pattern.queries:
         return mask
-    start = int(parts[2].start or 0)
+    start = int(cuts[2].start or 0)
     first = start + pattern.queries if -pattern.queries < start < 0 else max(start, 0)
     return _view(mask.memory, pattern.rows(first, queries), first + (mask.first_row or 0))
 
@@ -138,7 +138,7 @@ def _on_elements(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
 
     def real(value: Any) -> Any:
         if not isinstance(value, LazyMask):
-            return type(value)(real(part) for part in value) if type(value) in (list, tuple) else value
+            return type(value)(real(item) for item in value) if type(value) in (list, tuple) else value
         memory, elements = value.memory, value.memory.elements
         for known, tensor in built:
             elements = tensor if known is memory else elements

@@ -11,7 +11,7 @@ from transformers.utils.import_utils import is_jit_tracing
 from exattn._transformers.conventions import note_skip, takes_sdpa_masks
 from exattn._transformers.lazy_mask import lazy_mask
 from exattn._transformers.pattern import Pattern
-from exattn._transformers.runs import CAUSAL, CAUSAL_WINDOW, FULL, MaskFunction, keeps_runs, parts_of, runs
+from exattn._transformers.runs import CAUSAL, CAUSAL_WINDOW, FULL, MaskFunction, keeps_runs, runs, terms_of
 
 
 def _real_keys(attention_mask: Tensor | None, offset: int | Tensor, length: int) -> tuple[Tensor | None, bool]:
@@ -61,11 +61,11 @@ def make_mask(
     """For AttentionMaskInterface."""
     is_boolean, offset = takes_sdpa_masks(type(config)), q_offset - kv_offset
     device = torch.device(device) if isinstance(device, str) else device
-    parts = {CAUSAL} if mask_function is masking_utils.causal_mask_function else set(parts_of(mask_function))
-    causal, full, static = parts == {CAUSAL}, parts == {FULL}, isinstance(offset, Tensor)
+    terms = {CAUSAL} if mask_function is masking_utils.causal_mask_function else set(terms_of(mask_function))
+    causal, full, static = terms == {CAUSAL}, terms == {FULL}, isinstance(offset, Tensor)
     is_among_keys = static or 0 <= offset <= kv_length - q_length
     is_pattern = (
-        causal or full or (is_among_keys and not use_vmap and keeps_runs(mask_function, parts, local_size, device))
+        causal or full or (is_among_keys and not use_vmap and keeps_runs(mask_function, terms, local_size, device))
     )
     if not (is_pattern and q_length and kv_length) or is_jit_tracing():
         build: Callable[..., Tensor | None] = masking_utils.sdpa_mask if is_boolean else masking_utils.eager_mask
@@ -79,15 +79,15 @@ def make_mask(
         return None  # as for eager attention
 
     # A step with a static cache forbids the skip. It is compiled, so all that changes must lie in tensors.
-    has_diagonal = CAUSAL in parts and not static and (q_length > 1 or allow_is_causal_skip)
+    has_diagonal = CAUSAL in terms and not static and (q_length > 1 or allow_is_causal_skip)
     options: dict[str, Any] = {}
     if has_diagonal and offset < kv_length - 1:
         options = {"causal": True, "offset": offset}
-    if has_diagonal and local_size and parts >= CAUSAL_WINDOW and offset + q_length > local_size:
+    if has_diagonal and local_size and terms >= CAUSAL_WINDOW and offset + q_length > local_size:
         options = {"causal": True, "offset": offset, "window": (local_size - 1, 0)}
 
     start = end = None
-    if not (full or (has_diagonal and (causal or parts == CAUSAL_WINDOW))):
+    if not (full or (has_diagonal and (causal or terms == CAUSAL_WINDOW))):
         rows = torch.arange(q_length, device=device) + offset
         if causal:
             start, end = torch.zeros_like(rows)[None], rows[None] + 1

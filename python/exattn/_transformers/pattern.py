@@ -9,7 +9,7 @@ from torch import Tensor
 def _map_tensors(options: dict[str, Any], change: Any) -> dict[str, Any]:
     def changed(value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(changed(part) for part in value)
+            return tuple(changed(item) for item in value)
         return change(value) if isinstance(value, Tensor) else value
 
     return {name: changed(value) for name, value in options.items()}

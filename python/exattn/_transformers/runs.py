@@ -21,7 +21,7 @@ _RUNS |= CAUSAL_WINDOW | _LOCAL
 _FILE = masking_utils.causal_mask_function.__code__.co_filename
 
 
-def parts_of(function: Any) -> Iterator[str]:
+def terms_of(function: Any) -> Iterator[str]:
     """The names of Transformers' functions that this one was made from. torch.compile shows only the outermost."""
     if not isinstance(function, FunctionType) or function.__code__.co_filename != _FILE:
         yield "another"
@@ -29,9 +29,9 @@ def parts_of(function: Any) -> Iterator[str]:
     yield function.__code__.co_qualname.partition(".")[0]
     for cell in () if is_dynamo_compiling() else function.__closure__ or ():
         held = cell.cell_contents
-        for part in held if isinstance(held, tuple) else (held,):
-            if callable(part):
-                yield from parts_of(part)
+        for term in held if isinstance(held, tuple) else (held,):
+            if callable(term):
+                yield from terms_of(term)
 
 
 class _Unions(TorchFunctionMode):
@@ -43,8 +43,8 @@ class _Unions(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def keeps_runs(keeps: MaskFunction, parts: set[str], reach: int | None, device: torch.device) -> bool:
-    if not parts <= _RUNS or (reach is None and parts & _LOCAL):
+def keeps_runs(keeps: MaskFunction, terms: set[str], reach: int | None, device: torch.device) -> bool:
+    if not terms <= _RUNS or (reach is None and terms & _LOCAL):
         return False
     if not is_dynamo_compiling():
         return True
@@ -71,7 +71,7 @@ def runs(keeps: MaskFunction, batch: int, positions: Tensor, rows: Tensor, reach
     if reach is not None:
         start = start.maximum(rows - reach + (~sees(rows, rows - reach)).long())
         last = last.minimum(rows + reach - (~sees(rows, rows + reach)).long())
-    if is_dynamo_compiling():  # where the parts are hidden
+    if is_dynamo_compiling():  # where the terms are hidden
         beyond = sees(rows, start - 1) | sees(rows, last + 1)
         torch._assert_async(~beyond.any(), "exattn cannot read this mask inside torch.compile; build it outside")
     return start, last + 1

@@ -87,6 +87,6 @@ class Peers:
                 batch.append(dist.P2POp(dist.isend, sent, group=self.group, group_peer=destination))
         return Transfer(batch, dist.batch_isend_irecv(batch) if batch else [], received, self.device)
 
-    def all_to_all(self, pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        """Sends piece r to rank r, and returns what each rank sent here."""
-        return self.start([Swap(pieces[peer], peer, shapes[peer], peer) for peer in range(self.size)]).wait()
+    def all_to_all(self, portions: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Sends portion r to rank r, and returns what each rank sent here."""
+        return self.start([Swap(portions[peer], peer, shapes[peer], peer) for peer in range(self.size)]).wait()

@@ -130,11 +130,11 @@ class Ring(Method):
         shares = [(empty_float32 if fills_all else zero_float32)(x) for x in (k, v)]
         for block in step.blocks:
             keys = step.keys_of(block)
-            part_dq = empty_float32(dq[:, block.rows])
+            block_dq = empty_float32(dq[:, block.rows])
             dk, dv = shares if fills_all else [empty_float32(x[:, keys]) for x in (k, v)]
-            tensors = rows.cut(block.rows) | {"k": k[:, keys], "v": v[:, keys], "dq": part_dq, "dk": dk, "dv": dv}
+            tensors = rows.cut(block.rows) | {"k": k[:, keys], "v": v[:, keys], "dq": block_dq, "dk": dk, "dv": dv}
             exattn.backward(**self._keywords(block, **tensors))
-            _add([dq], block.rows, [part_dq])
+            _add([dq], block.rows, [block_dq])
             if not fills_all:
                 _add(shares, keys, [dk, dv])
         return shares

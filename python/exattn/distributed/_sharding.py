@@ -71,6 +71,6 @@ def overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def concatenated(pieces: Sequence[Tensor], dim: int) -> Tensor:
+def concatenated(portions: Sequence[Tensor], dim: int) -> Tensor:
     with torch.autocast("cpu", enabled=False):  # which refuses to join tensors of the other 16-bit type
-        return torch.cat(list(pieces), dim)
+        return torch.cat(list(portions), dim)

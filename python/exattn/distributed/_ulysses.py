@@ -29,23 +29,23 @@ class Ulysses(Method):
 
     def _to_heads(self, shard: Tensor, sharding: Sharding) -> Tensor:
         ranks = range(self.peers.size)
-        pieces = [shard[:, :, self._heads_of(rank, shard.shape[2])] for rank in ranks]
-        shapes = [(len(shard), sharding.size(rank), *pieces[0].shape[2:]) for rank in ranks]
-        return sharding.join(self.peers.all_to_all(pieces, shapes), 1)
+        portions = [shard[:, :, self._heads_of(rank, shard.shape[2])] for rank in ranks]
+        shapes = [(len(shard), sharding.size(rank), *portions[0].shape[2:]) for rank in ranks]
+        return sharding.join(self.peers.all_to_all(portions, shapes), 1)
 
-    def _pieces_of_shard(self, whole: Tensor, sharding: Sharding) -> list[Tensor]:
-        pieces = [sharding.take(whole, 1, rank) for rank in range(self.peers.size)]
-        return self.peers.all_to_all(pieces, [pieces[self.peers.rank].shape] * self.peers.size)
+    def _portions_of_shard(self, whole: Tensor, sharding: Sharding) -> list[Tensor]:
+        portions = [sharding.take(whole, 1, rank) for rank in range(self.peers.size)]
+        return self.peers.all_to_all(portions, [portions[self.peers.rank].shape] * self.peers.size)
 
     def _to_shard(self, whole: Tensor, sharding: Sharding) -> Tensor:
-        return concatenated(self._pieces_of_shard(whole, sharding), 2)
+        return concatenated(self._portions_of_shard(whole, sharding), 2)
 
     def _summed_shard(self, whole: Tensor) -> Tensor:
         """Of the gradient of a key head that several ranks hold."""
-        pieces, heads = self._pieces_of_shard(whole, self.keys), self.options.key_heads
-        total = zero_float32(pieces[0].expand(-1, -1, heads, -1))
-        for rank, piece in enumerate(pieces):
-            total[:, :, self._heads_of(rank, heads)].add_(piece)
+        portions, heads = self._portions_of_shard(whole, self.keys), self.options.key_heads
+        total = zero_float32(portions[0].expand(-1, -1, heads, -1))
+        for rank, portion in enumerate(portions):
+            total[:, :, self._heads_of(rank, heads)].add_(portion)
         return total
 
     def _keywords(self, sinks: Tensor | None, **tensors: Tensor | None) -> dict[str, Any]:

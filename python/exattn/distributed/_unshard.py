@@ -21,7 +21,7 @@ class Unshard(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         refuse_create_graph()
         (d_whole,), peers = incoming, ctx.peers
-        pieces = [ctx.sharding.take(d_whole, ctx.dim, rank) for rank in range(peers.size)]
-        first, *rest = peers.all_to_all(pieces, [pieces[peers.rank].shape] * peers.size)
+        portions = [ctx.sharding.take(d_whole, ctx.dim, rank) for rank in range(peers.size)]
+        first, *rest = peers.all_to_all(portions, [portions[peers.rank].shape] * peers.size)
         # In the order of the ranks, which a library's reduction would not promise.
         return sum(rest, first.to(torch.promote_types(first.dtype, torch.float32))), None, None, None

@@ -67,8 +67,8 @@ def backward(problem: Problem) -> tuple[Array, ...]:
     results: list[Array] = []
     for (name, gradient), result in zip(_operators.GRADIENT_OF.items(), found, strict=True):
         if name in buffers:
-            narrow_types = (torch.float16, torch.bfloat16) if name in ("bias", "sinks") else (q_type,)
-            results.append(_fill(buffers[name], result, gradient, *narrow_types))
+            other_types = (torch.float16, torch.bfloat16) if name in ("bias", "sinks") else (q_type,)
+            results.append(_fill(buffers[name], result, gradient, *other_types))
         else:
             results.append(None if result is None else result.to(q_type))
     return tuple(results)

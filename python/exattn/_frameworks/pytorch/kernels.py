@@ -12,7 +12,7 @@ from exattn._frameworks.base import Framework
 from exattn._frameworks.pytorch import autograd, flops, rest, unscaled, writes
 from exattn._frameworks.pytorch.autocast import autocast
 from exattn._frameworks.pytorch.schemas import APPENDED, BACKWARD, FORWARD, as_problem, library, ops
-from exattn._frameworks.pytorch.vmap import map_as_batch, map_in_turn
+from exattn._frameworks.pytorch.vmap import map_as_batch, map_by_index
 
 
 # With runs=False a kernel only allocates, which is what fake tensors need.
@@ -107,7 +107,7 @@ def register(framework: Framework) -> None:
     torch.library.register_torch_dispatch("exattn::quantize", FunctionalTensorMode, writes.functional_quantize)
     torch.library.register_vmap("exattn::attention", partial(map_as_batch, ops.attention, FORWARD))
     torch.library.register_vmap("exattn::attention_backward", partial(map_as_batch, ops.attention_backward, BACKWARD))
-    torch.library.register_vmap("exattn::merge", partial(map_in_turn, ops.merge))
-    torch.library.register_vmap("exattn::merge_backward", partial(map_in_turn, ops.merge_backward))
+    torch.library.register_vmap("exattn::merge", partial(map_by_index, ops.merge))
+    torch.library.register_vmap("exattn::merge_backward", partial(map_by_index, ops.merge_backward))
     library.impl("attention", autocast, "AutocastCPU")
     library.impl("attention", autocast, "AutocastCUDA")

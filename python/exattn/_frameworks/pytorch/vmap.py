@@ -15,7 +15,7 @@ def _at(argument: Any, axis: Any, index: int) -> Any:
     return argument if axis is None else argument.select(axis, index)
 
 
-def map_in_turn(operator: Callable[..., Any], info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+def map_by_index(operator: Callable[..., Any], info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
     if info.batch_size == 0:
         raise NotImplementedError("the mapped axis has size 0, but under torch.vmap exattn needs at least 1")
     calls = [operator(*_at(list(arguments), axes, index)) for index in range(info.batch_size)]
@@ -31,6 +31,6 @@ def map_as_batch(
     sums_over_batch = "needs_d_bias" in problem or "needs_d_sinks" in problem
     folded = None if sums_over_batch else batching.fold(torch.broadcast_to, problem | mapped, mapped, info.batch_size)
     if folded is None:
-        return map_in_turn(operator, info, axes, *arguments)
+        return map_by_index(operator, info, axes, *arguments)
     results = operator(*as_arguments(folded | {"needs_d_bias": False, "needs_d_sinks": False}, names))
     return tuple(batching.unfold(result, info.batch_size) for result in results), (0,) * len(results)

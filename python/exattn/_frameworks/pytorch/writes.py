@@ -56,14 +56,14 @@ def functional_quantize(mode: Any, operator: Any, types: Any, arguments: Sequenc
 
 
 def append_within(*arguments: Any) -> None:
-    owners, (views, places, *rest) = arguments[:_OWNERS], arguments[_OWNERS:]
+    owners, (views, places, *others) = arguments[:_OWNERS], arguments[_OWNERS:]
     for name, number, dtype, rank in map(str.split, views):
         owner, end = owners[int(number)], 1 + 2 * int(rank)
         (start, *axes), places = places[:end], places[end:]
         view = owner.new_empty(0, dtype=getattr(torch, dtype.removeprefix("torch.")))
         offset = (owner.storage_offset() * owner.itemsize + start) // view.itemsize
-        rest[APPENDED.index(name)] = view.set_(owner.untyped_storage(), offset, axes[: int(rank)], axes[int(rank) :])
-    ops.append.default(*rest)
+        others[APPENDED.index(name)] = view.set_(owner.untyped_storage(), offset, axes[: int(rank)], axes[int(rank) :])
+    ops.append.default(*others)
 
 
 def _alike(owner: Tensor) -> Tensor:

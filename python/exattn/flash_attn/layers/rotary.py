@@ -5,7 +5,7 @@ from torch import Tensor
 
 from exattn._flash.checks import is_readable
 from exattn._flash.options import places
-from exattn._flash.rotary import check_position, checked_positions, turned
+from exattn._flash.rotary import check_position, checked_positions, with_rope
 
 __all__ = ["apply_rotary_emb"]
 
@@ -21,9 +21,9 @@ def _rows(x: Tensor, cos: Tensor, starts: int | Tensor, cu_seqlens: Tensor | Non
     )
     if is_readable(rows):
         return rows
-    # A bad index would end the GPU's context. Turning zeros by the same rows has exattn's kernel report it instead.
+    # A bad index would end the GPU's context. RoPE on zeros, by the same rows, has exattn's kernel report it.
     table = x.new_zeros((cos.shape[0], 1), dtype=torch.float32)
-    turned(table.new_zeros(*rows.shape, 1, 2), {"cos": table, "sin": table, "positions": rows})
+    with_rope(table.new_zeros(*rows.shape, 1, 2), {"cos": table, "sin": table, "positions": rows})
     return rows.clamp(0, cos.shape[0] - 1)
 
 
@@ -37,7 +37,7 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Turns the first columns of x, two for each column of the tables, by each token's row in them."""
+    """Rotates the first columns of x, two for each column of the tables, by each token's row in them."""
     pairs = cos.shape[-1]
     if 2 * pairs > x.shape[-1]:
         raise ValueError(f"cos has {pairs} columns; it must have at most half of the {x.shape[-1]} that x has")
