@@ -12,6 +12,8 @@ from exattn._frameworks.pytorch.symbolic import known
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FEW_QUERIES = 48  # for each sequence; up to so many, the kernels take longer keys for a cache
+# Versions that have it may answer is_exporting() with True under torch.compile too.
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def _autocast_type(problem: Problem) -> torch.dtype | None:
@@ -38,8 +40,8 @@ def _has_cache(problem: Problem) -> bool:
     sequences = offsets.numel() - 1 if isinstance(offsets, Tensor) else 1
     are_few = True if "kv_lengths" in problem else q.shape[rows] <= _FEW_QUERIES * sequences
     condition = (k.shape[rows] > q.shape[rows]) & are_few
-    # An exported program serves all sizes, so it must not narrow them. is_exporting() holds under torch.compile too.
-    if torch.compiler._is_exporting_flag:
+    # An exported program serves all sizes, so it must not narrow them.
+    if torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting():
         return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
     return known(condition)
 
@@ -52,7 +54,7 @@ def reading_type(problem: Problem) -> torch.dtype | None:
         return None
     if not (isinstance(problem["k"], Tensor) and isinstance(problem["v"], Tensor) and _has_cache(problem)):
         return None
-    trained = [name for name, x in problem.items() if torch.is_grad_enabled() and getattr(x, "requires_grad", False)]
+    trained = [n for n, x in problem.items() if torch.is_grad_enabled() and isinstance(x, Tensor) and x.requires_grad]
     if "k" in trained or "v" in trained or (trained and problem["k"].dtype != problem["v"].dtype):
         return None
     return types[0] if types[0] == types[-1] else torch.float32

@@ -97,7 +97,7 @@ def _apply(function: Any, *arguments: Any) -> Any:
 def is_recorded(values: Iterable[object]) -> bool:
     if torch.is_grad_enabled():
         for value in values:
-            if getattr(value, "requires_grad", False):
+            if isinstance(value, Tensor) and value.requires_grad:
                 return True
     return False
 

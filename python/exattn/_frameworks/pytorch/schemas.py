@@ -41,6 +41,8 @@ def _schema(names: Sequence[str]) -> str:
 _APPENDING = "int layout, bool interleaved, bool compute_scales"
 # See writes.py. `views` has "name owner type rank" for each, and `places` its first byte, shape and strides.
 _VIEWS = f"str[] views, SymInt[] places, {', '.join(f'Tensor? {name}' for name in APPENDED)}, {_APPENDING}"
+WRITING = f"Tensor(a!) a, Tensor(b!) b, Tensor(c!) c, Tensor(d!) d, {_VIEWS}"
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 library = torch.library.Library("exattn", "DEF")
 for _definition in (
@@ -52,10 +54,10 @@ for _definition in (
     "append(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, Tensor? cos, Tensor? sin,"
     f" Tensor? positions, Tensor(c!)? k_scale, Tensor(d!)? v_scale, {_APPENDING}) -> ()",
     f"appended(Tensor a, Tensor b, Tensor c, Tensor d, {_VIEWS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    f"append_within(Tensor(a!) a, Tensor(b!) b, Tensor(c!) c, Tensor(d!) d, {_VIEWS}) -> ()",
+    f"append_within({WRITING}) -> ()",
     "quantize(Tensor x, Tensor(a!) out, Tensor(b!) scales, int layout, bool hadamard) -> ()",
 ):
-    library.define(_definition, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    library.define(_definition, tags=TAGS)
 ops = torch.ops.exattn
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import PythonFunctionalizeAPI
 
-from exattn._frameworks.pytorch.schemas import APPENDED, CACHED, ops
+from exattn._frameworks.pytorch.schemas import APPENDED, CACHED, TAGS, WRITING, ops
 
 _OWNERS = len(CACHED)
 
@@ -83,13 +83,19 @@ def fake_appended(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 @functools.cache
-def _teach_inductor() -> None:
+def _teach_inductor() -> torch.library.Library:
+    """Inductor expects an operator that works in place to return what it wrote. `within` does, until it is lowered."""
     lowering, reinplace = (importlib.import_module(f"torch._inductor.{n}") for n in ("lowering", "fx_passes.reinplace"))
-    in_place = ops.append_within.default
-    reinplace.inplaceable_ops[ops.appended.default] = reinplace.InplaceableOp(in_place, tuple(range(_OWNERS)))
+    library = torch.library.Library("exattn_inductor", "DEF")
+    library.define(f"within({WRITING}) -> (Tensor(a!), Tensor(b!), Tensor(c!), Tensor(d!))", tags=TAGS)
+    # Its results must look new. Inductor would not let the next layer write to an alias of an input.
+    library.impl("within", fake_appended, "Meta")
+    within = torch.ops.exattn_inductor.within.default
+    reinplace.inplaceable_ops[ops.appended.default] = reinplace.InplaceableOp(within, tuple(range(_OWNERS)))
 
     def lower(*arguments: Any) -> Sequence[Any]:
-        lowering.fallback_handler(in_place)(*arguments)
+        lowering.fallback_handler(ops.append_within.default)(*arguments)
         return arguments[:_OWNERS]
 
-    lowering.register_lowering(in_place, type_promotion_kind=None)(lower)
+    lowering.register_lowering(within, type_promotion_kind=None)(lower)
+    return library  # which the cache keeps alive
