@@ -7,7 +7,7 @@
 
 static exa_status encode_inputs(Arguments *a, const Variant *variant) {
     const Problem *p = &a->params.problem;
-    if (variant->loader != TMA_LOADER && variant->loader != FP8_LOADER) return EXA_OK;
+    if (variant->addressing != BY_TMA) return EXA_OK;
     int32_t queries = variant->tile_queries, keys = variant->tile_keys, narrow = narrow_columns(variant->head_size);
     TRY(exa_encode_input(&a->q, &p->q, exa_query_shape(p, p->head_size), queries, narrow));
     TRY(exa_encode_input(&a->k, &p->k, exa_key_shape(p, p->head_size), keys, narrow));
@@ -29,7 +29,7 @@ static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Varian
     if (schedule) a->params.schedule = *schedule;
     if (a->params.schedule.split_bits) exa_redirect_to_partials(&a->params);
     TRY(exa_load_variant(gpu, variant));
-    if (variant->portable) return EXA_OK;
+    if (!family_of(variant)->takes_maps) return EXA_OK;
     TRY(encode_inputs(a, variant));
     if (pass == FORWARD_PASS) TRY(encode_output(&a->out, &p->out, exa_query_shape(p, p->value_size)));
     if (pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS)
@@ -39,9 +39,8 @@ static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Varian
     return encode_output(&a->dv, &p->dv, exa_key_shape(p, p->value_size));
 }
 
-// A portable kernel has no use for tensor maps.
 static exa_status launch_variant(Stream stream, const Variant *variant, int64_t ctas, const Arguments *a) {
-    return exa_launch_variant(stream, variant, ctas, variant->portable ? (const void *)&a->params : a);
+    return exa_launch_variant(stream, variant, ctas, family_of(variant)->takes_maps ? (const void *)a : &a->params);
 }
 
 static exa_status launch_copies(Stream stream, const Copies *copies) {

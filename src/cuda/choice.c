@@ -14,30 +14,21 @@ static bool follows_tiles(const Problem *p, const Scales *scales) {
     return !scales->view.stride[ROW] || (!p->packed && 1 << scales->shift >= EXA_MASK_TILE);
 }
 
-// Whether TMA, or the portable kernels' copies of evenly spaced rows, cannot find the keys.
-static bool is_scattered(const Params *params) {
-    return present(&params->problem.page_table) || has_unaligned_rows(params);
-}
-
-static Loader loader_of(const Params *params, Pass pass, Kind kind) {
+static bool can_convert(const Variant *variant, const Params *params) {
     const Problem *p = &params->problem;
-    if (pass == DECODE_THIN_PASS) return is_eight_bit(p->k.type) ? BYTE_LOADER : DIRECT_LOADER;
-    if (pass == DECODE_PASS || is_scattered(params)) return GATHER_LOADER;
-    if (!is_eight_bit(p->q.type) && !is_eight_bit(p->k.type) && !is_eight_bit(p->v.type)) return TMA_LOADER;
     bool e4m3 = p->q.type == EXA_FLOAT8_E4M3 && p->k.type == EXA_FLOAT8_E4M3 && p->v.type == EXA_FLOAT8_E4M3;
-    return e4m3 && kind <= MASKED_KIND && follows_tiles(p, &p->k_scale) && follows_tiles(p, &p->v_scale)
-               ? FP8_LOADER
-               : GATHER_LOADER;
+    if (variant->conversion == FP8_CONVERSION)
+        return e4m3 && follows_tiles(p, &p->k_scale) && follows_tiles(p, &p->v_scale);
+    if (variant->type != p->type) return false;
+    if (variant->conversion == ANY_CONVERSION) return true;
+    if (p->q.type != p->type) return false;
+    if (variant->conversion == NO_CONVERSION) return p->k.type == p->type && p->v.type == p->type;
+    return is_eight_bit(p->k.type) && is_eight_bit(p->v.type) && p->head_size % 16 == 0;
 }
 
-// Gathering also takes what needs none.
-static bool can_load(const Variant *variant, const Params *params, Loader needed, const Gpu *gpu) {
-    const Problem *p = &params->problem;
-    if (variant->portable != gpu->portable) return false;
-    if (!variant->portable) return variant->loader == needed;
-    bool alike = p->q.type == p->type && p->k.type == p->type && p->v.type == p->type;
-    return variant->shared_bytes < gpu->shared_bytes &&
-           (variant->loader == GATHER_LOADER || (alike && !is_scattered(params)));
+static bool can_load(const Variant *variant, const Params *params) {
+    if (has_unaligned_rows(params)) return variant->conversion == ANY_CONVERSION && can_convert(variant, params);
+    return (variant->addressing == BY_GATHER || !present(&params->problem.page_table)) && can_convert(variant, params);
 }
 
 static bool serves(Kind offered, Kind needed) {
@@ -55,26 +46,26 @@ static double estimate_time(const Problem *p, const Variant *variant, const Gpu 
 
 static bool is_better(const Problem *p, const Variant *a, const Variant *b, const Gpu *gpu) {
     if (a->head_size != b->head_size) return a->head_size < b->head_size;
+    if (a->addressing != b->addressing) return a->addressing < b->addressing;
     if (a->kind != b->kind) return a->kind < b->kind;
-    if (a->portable) return a->shared_bytes > b->shared_bytes;
+    if (a->shared_bytes != b->shared_bytes) return a->shared_bytes > b->shared_bytes;
     return estimate_time(p, a, gpu) < estimate_time(p, b, gpu);
 }
 
-bool exa_has_hopper_kernels(const Problem *p) {
-    bool latent = !p->backward && values_lie_in_keys(p) && p->head_size <= MLA_KEYS && p->value_size <= WIDEST_VALUES;
-    return p->type != EXA_FLOAT32 && (latent || max32(p->head_size, p->value_size) <= LARGEST_HEAD);
+int32_t exa_choose_family(const Problem *p, const Gpu *gpu) {
+    bool mla = !p->backward && values_lie_in_keys(p) && p->head_size <= MLA_KEYS && p->value_size <= WIDEST_VALUES;
+    bool is_tuned = p->type != EXA_FLOAT32 && (mla || max32(p->head_size, p->value_size) <= LARGEST_HEAD);
+    return is_tuned ? gpu->family : PORTABLE_FAMILY;
 }
 
-const Variant *exa_choose_variant(const Params *params, Pass pass, const Gpu *gpu) {
+const Variant *exa_choose_variant(const Params *params, Pass pass, int32_t family, const Gpu *gpu) {
     const Problem *p = &params->problem;
     Kind kind = kind_of(params);
-    Loader loader = loader_of(params, pass, kind);
-    int32_t type = loader == FP8_LOADER && !gpu->portable ? EXA_FLOAT16 : p->type;
     const Variant *best = NULL;
     for (const Variant *v = exa_variants; v < exa_variants + exa_variant_count; v++) {
-        if (v->pass != pass || v->type != type || !can_load(v, params, loader, gpu)) continue;
+        if (v->pass != pass || v->family != family || v->shared_bytes > gpu->shared_bytes) continue;
         if (v->head_size < p->head_size || value_size_of(v) < p->value_size) continue;
-        if (!serves(v->kind, kind)) continue;
+        if (!serves(v->kind, kind) || !can_load(v, params)) continue;
         if (!best || is_better(p, v, best, gpu)) best = v;
     }
     return best;

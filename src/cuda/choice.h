@@ -1,15 +1,12 @@
-// Which variant of a kernel serves a problem.
+// Which kernel variant serves a problem.
 #ifndef EXA_CUDA_CHOICE_H
 #define EXA_CUDA_CHOICE_H
 
 #include "cuda/gpu.h"
-#include "kernels/params.h"
-#include "kernels/table.h"
 
-// If not, Hopper too runs the portable ones.
-bool exa_has_hopper_kernels(const Problem *problem);
-
-// The smallest head size that fits, then the narrowest kind, then the quickest tile. NULL if the pass has none.
-const Variant *exa_choose_variant(const Params *params, Pass pass, const Gpu *gpu);
+// The GPU's own, if that has a kernel for all of the problem.
+int32_t exa_choose_family(const Problem *p, const Gpu *gpu);
+// NULL if the family has none for this pass.
+const Variant *exa_choose_variant(const Params *params, Pass pass, int32_t family, const Gpu *gpu);
 
 #endif

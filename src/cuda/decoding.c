@@ -41,23 +41,20 @@ static int32_t choose_members(const Params *params, int32_t tile_rows, int32_t c
 
 static bool suits_thin_tiles(const Params *params) {
     const Problem *p = &params->problem;
-    bool bytes = is_eight_bit(p->k.type);
-    if (p->batch_invariant || is_eight_bit(p->q.type) || bytes != is_eight_bit(p->v.type) ||
-        (bytes && p->head_size % 16) || has_unaligned_rows(params))
-        return false;
+    if (p->batch_invariant) return false;
     // Packed sequences are probably all equal, or else single tokens beside a few chunks.
     bool equal = p->queries % p->batch == 0 && p->queries / p->batch <= FEW_QUERIES;
     int64_t queries = !p->packed ? p->queries : equal ? p->queries / p->batch : 1;
     return queries * params->group <= THIN_LINES;
 }
 
-const Variant *exa_plan_decoding(Params *params, const Gpu *gpu, Arena *arena) {
+const Variant *exa_plan_decoding(Params *params, int32_t family, const Gpu *gpu, Arena *arena) {
     const Problem *p = &params->problem;
     int32_t most_queries = p->batch ? choose_most_queries(p, gpu) : 0;
     if (most_queries == 0) return NULL;
     bool thin = most_queries <= max32(FEW_QUERIES, p->packed ? p->batch : 0) && suits_thin_tiles(params);
-    const Variant *variant = thin ? exa_choose_variant(params, DECODE_THIN_PASS, gpu) : NULL;
-    if (!variant) variant = exa_choose_variant(params, DECODE_PASS, gpu);
+    const Variant *variant = thin ? exa_choose_variant(params, DECODE_THIN_PASS, family, gpu) : NULL;
+    if (!variant) variant = exa_choose_variant(params, DECODE_PASS, family, gpu);
     int32_t ctas = gpu->sms * variant->residents;
     StreamKOrder order = {variant->tile_queries, variant->tile_keys, params->group, .most_queries = most_queries};
     double lines = (double)order.most_queries * params->group;

@@ -9,6 +9,6 @@
 bool exa_reads_cache(const Problem *p);
 
 // Fills work->runs and returns the variant, or NULL if all sequences are left to the forward kernel.
-const Variant *exa_plan_decoding(Params *params, const Gpu *gpu, Arena *arena);
+const Variant *exa_plan_decoding(Params *params, int32_t family, const Gpu *gpu, Arena *arena);
 
 #endif

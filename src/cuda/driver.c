@@ -70,7 +70,7 @@ static exa_status describe_gpus(void) {
         TRY(DRIVER(cuDeviceGetAttribute, &gpu->l2_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, gpu->handle));
         TRY(DRIVER(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
                    gpu->handle));
-        gpu->portable = gpu->major != 9 || gpu->minor != 0 || wanted_shared_bytes;
+        gpu->family = gpu->major == 9 && gpu->minor == 0 && !wanted_shared_bytes ? HOPPER_FAMILY : PORTABLE_FAMILY;
         if (wanted_shared_bytes && wanted_shared_bytes < gpu->shared_bytes) gpu->shared_bytes = wanted_shared_bytes;
     }
     return EXA_OK;

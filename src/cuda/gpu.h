@@ -5,13 +5,14 @@
 #include <stdbool.h>
 
 #include "core/error.h"
+#include "kernels/table.h"
 
 typedef struct {
     int32_t ordinal, sms, l2_bytes;
     int32_t major, minor; // compute capability
     int handle;           // a CUdevice
     int32_t shared_bytes; // the most that a CTA may have
-    bool portable;        // it runs the portable kernels alone
+    int32_t family;       // of the kernels that suit it best
 } Gpu;
 
 // `device` is EXA_CUDA(ordinal). Refuses a GPU that no kernel is built for.

@@ -33,25 +33,18 @@ typedef struct {
     _Atomic uint64_t ready;            // a bit for each GPU
 } Module;
 
-static Module variant_modules[MOST_VARIANTS], support_modules[2]; // Hopper's, then the portable one
+static Module variant_modules[MOST_VARIANTS], support_modules[FAMILIES];
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 
-static int shared_bytes(const Variant *variant) {
-    if (variant->portable) return variant->shared_bytes;
-    if (variant->pass == DECODE_THIN_PASS) return 0; // its loads in flight need L1
-    // Without a pipeline, a kernel takes only its four tiles and a barrier, so that several CTAs fit.
-    return variant->pass >= BIAS_GRADIENT_PASS ? 4 * BIAS_TILE * variant->head_size * 2 + 16 : HOPPER_SHARED_BYTES;
-}
-
 static exa_status fill_module(Module *module, const Gpu *gpu, const Variant *variant) {
-    const void *image = variant ? variant->image : gpu->portable ? exa_portable_support_image : exa_support_image;
+    const void *image = variant ? variant->image : exa_families[gpu->family].support_image;
     if (!module->library) TRY(DRIVER(cuLibraryLoadData, &module->library, image, NULL, NULL, 0, NULL, NULL, 0));
     for (int i = 0; i < (variant ? 1 : SUPPORT_KERNELS); i++)
         if (!module->kernels[i])
             TRY(DRIVER(cuLibraryGetKernel, &module->kernels[i], module->library,
                        variant ? variant->name : support[i].name));
     if (variant)
-        TRY(DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes(variant),
+        TRY(DRIVER(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, variant->shared_bytes,
                    module->kernels[0], gpu->handle));
     atomic_fetch_or(&module->ready, (uint64_t)1 << gpu->ordinal);
     return EXA_OK;
@@ -69,15 +62,16 @@ exa_status exa_load_variant(const Gpu *gpu, const Variant *variant) {
     return load(&variant_modules[variant - exa_variants], gpu, variant);
 }
 
-exa_status exa_load_support(const Gpu *gpu) { return load(&support_modules[gpu->portable], gpu, NULL); }
+exa_status exa_load_support(const Gpu *gpu) { return load(&support_modules[gpu->family], gpu, NULL); }
 
-static exa_status launch(Stream stream, CUkernel kernel, bool portable, int64_t ctas, int threads, int shared,
+static exa_status launch(Stream stream, CUkernel kernel, int32_t family, int64_t ctas, int threads, int shared,
                          const void *argument) {
     if (ctas == 0) return EXA_OK;
-    // A Hopper kernel may start while its predecessor ends; it waits for that one itself.
+    // A kernel that may start while its predecessor ends waits for that one itself.
     CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                  .value.programmaticStreamSerializationAllowed = 1};
-    CUlaunchConfig config = {(unsigned)ctas, 1, 1, threads, 1, 1, shared, stream.handle, &overlap, portable ? 0 : 1};
+    CUlaunchConfig config = {
+        (unsigned)ctas, 1, 1, threads, 1, 1, shared, stream.handle, &overlap, exa_families[family].overlaps};
     void *arguments[] = {(void *)argument};
     return DRIVER(cuLaunchKernelEx, &config, (CUfunction)kernel, arguments, NULL);
 }
@@ -85,14 +79,13 @@ static exa_status launch(Stream stream, CUkernel kernel, bool portable, int64_t 
 exa_status exa_launch_variant(Stream stream, const Variant *variant, int64_t ctas, const void *argument) {
     TRY(exa_load_variant(stream.gpu, variant));
     CUkernel kernel = variant_modules[variant - exa_variants].kernels[0];
-    return launch(stream, kernel, variant->portable, ctas, variant->threads, shared_bytes(variant), argument);
+    return launch(stream, kernel, variant->family, ctas, variant->threads, variant->shared_bytes, argument);
 }
 
 exa_status exa_launch_support(Stream stream, SupportKernel kernel, int64_t ctas, const void *argument) {
     TRY(exa_load_support(stream.gpu));
-    bool portable = stream.gpu->portable;
-    return launch(stream, support_modules[portable].kernels[kernel], portable, ctas, support[kernel].threads, 0,
-                  argument);
+    int32_t family = stream.gpu->family;
+    return launch(stream, support_modules[family].kernels[kernel], family, ctas, support[kernel].threads, 0, argument);
 }
 
 int64_t exa_striding_ctas(const Gpu *gpu, int64_t threads) {

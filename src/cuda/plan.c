@@ -85,7 +85,7 @@ static void add_sweep(Plan *plan, const Variant *variant, const Gpu *gpu, Arena 
         (p->packed ? (int64_t)schedule->tiles + p->batch : (int64_t)schedule->tiles * p->batch) * order->heads;
     if (!plan->decoding_variant) exa_plan_splits(&plan->params, variant, work_tiles, gpu, arena, schedule);
     work_tiles <<= schedule->split_bits;
-    sweep->ctas = (int32_t)(variant->portable ? work_tiles : min64(work_tiles, gpu->sms));
+    sweep->ctas = (int32_t)(family_of(variant)->is_persistent ? min64(work_tiles, gpu->sms) : work_tiles);
     if (plan->ragged) {
         schedule->sequences = take(arena, p->batch, sizeof(int32_t));
         schedule->tiles_before = take(arena, p->batch + (int64_t)1, sizeof(int32_t));
@@ -137,35 +137,35 @@ static Shape bias_shape(const Problem *p) {
 
 static void plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
     Params *params = &plan->params;
-    const Variant *fused = exa_choose_variant(params, BACKWARD_FUSED_PASS, gpu),
-                  *keys = fused ? fused : exa_choose_variant(params, BACKWARD_KEYS_PASS, gpu);
+    const Variant *fused = exa_choose_variant(params, BACKWARD_FUSED_PASS, plan->family, gpu),
+                  *keys = fused ? fused : exa_choose_variant(params, BACKWARD_KEYS_PASS, plan->family, gpu);
     take_row_blocks(params, keys, arena);
     // Scores that large are rare unless something is added to them, and are then left to the rescue.
     Problem *p = &params->problem;
     p->coarse_lse = params->scoring.recounts ? COARSE_IN_FLOAT32 : p->type == EXA_FLOAT16 ? 0x1p13F : 0x1p16F;
-    if (params->scoring.recounts) plan->recount_variant = exa_choose_variant(params, RECOUNT_PASS, gpu);
+    if (params->scoring.recounts) plan->recount_variant = exa_choose_variant(params, RECOUNT_PASS, plan->family, gpu);
     plan->recount_ctas = (int32_t)min64(count_records(p) / BIAS_TILE, (int64_t)RECOUNTING_CTAS * gpu->sms);
     add_sweep(plan, keys, gpu, arena);
-    if (!fused) add_sweep(plan, exa_choose_variant(params, BACKWARD_QUERIES_PASS, gpu), gpu, arena);
+    if (!fused) add_sweep(plan, exa_choose_variant(params, BACKWARD_QUERIES_PASS, plan->family, gpu), gpu, arena);
     if (!present(&p->d_bias) || bias_tiles(p) == 0) return;
-    plan->bias_variant = exa_choose_variant(params, BIAS_GRADIENT_PASS, gpu);
+    plan->bias_variant = exa_choose_variant(params, BIAS_GRADIENT_PASS, plan->family, gpu);
     // No tile covers the tokens between packed sequences.
     if (p->packed) exa_add_zeroing(&plan->before, &p->d_bias, bias_shape(p));
 }
 
 // Such heads otherwise go to a decoding kernel, which does not keep a long prefill's keys in L2.
-static bool prefills_wide_heads(const Problem *p, const Gpu *gpu) {
-    return gpu->portable && p->head_size > LARGEST_HEAD && !p->packed && !present(&p->q_lengths) &&
+static bool prefills_wide_heads(const Problem *p, int32_t family) {
+    return family == PORTABLE_FAMILY && p->head_size > LARGEST_HEAD && !p->packed && !present(&p->q_lengths) &&
            p->queries > max32(p->keys / 4, LARGEST_HEAD);
 }
 
-// `gpu` is `real`, or its portable twin if Hopper's kernels cannot serve the whole problem.
-static exa_status plan_forward(Plan *plan, const Gpu *real, const Gpu *gpu, Arena *arena) {
+static exa_status plan_forward(Plan *plan, const Gpu *gpu, Arena *arena) {
     Params *params = &plan->params;
-    if (!prefills_wide_heads(&params->problem, gpu)) plan->decoding_variant = exa_plan_decoding(params, gpu, arena);
+    if (!prefills_wide_heads(&params->problem, plan->family))
+        plan->decoding_variant = exa_plan_decoding(params, plan->family, gpu, arena);
     if (plan->decoding_variant && params->stream_k.order.most_queries >= params->problem.queries) return EXA_OK;
-    const Variant *tiled = exa_choose_variant(params, FORWARD_PASS, real);
-    if (!tiled) tiled = exa_choose_variant(params, FORWARD_PASS, gpu);
+    const Variant *tiled = exa_choose_variant(params, FORWARD_PASS, gpu->family, gpu);
+    if (!tiled) tiled = exa_choose_variant(params, FORWARD_PASS, plan->family, gpu);
     if (!tiled && params->problem.batch == 0) return EXA_OK;
     if (!tiled)
         return exa_fail(EXA_UNSUPPORTED,
@@ -194,8 +194,7 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
         plan_without_rows(problem, plan);
         return EXA_OK;
     }
-    Gpu target = *gpu;
-    target.portable |= !exa_has_hopper_kernels(problem);
+    plan->family = exa_choose_family(problem, gpu);
     Arena arena = {workspace, 0};
     Problem *p = &plan->params.problem;
     *p = *problem;
@@ -204,8 +203,8 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
     plan->ragged = has_lists(p);
     exa_stage_tensors(&plan->params, &arena, &plan->before, &plan->after);
     if (present(&p->mask)) plan->cut = (MaskCut){take_dense_mask(p, &arena), .writes_tiles = true};
-    if (p->backward) plan_backward(plan, &target, &arena);
-    else TRY(plan_forward(plan, gpu, &target, &arena));
+    if (p->backward) plan_backward(plan, gpu, &arena);
+    else TRY(plan_forward(plan, gpu, &arena));
     take_offsets(p, &p->cu_seqlens, &arena), take_offsets(p, &p->cu_seqlens_k, &arena);
     plan->schedules |= p->packed;
     if (arena.used >= ARENA_LIMIT || plan->cut.job.tile_mask.mixed > INT32_MAX)

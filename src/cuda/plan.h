@@ -20,6 +20,7 @@ typedef struct {
     bool schedules; // a kernel must make the schedules ready
     bool ragged;    // lengths differ, and some rows may be unused
     Params params;
+    int32_t family;
     const Variant *recount_variant;
     int32_t recount_ctas;
     const Variant *decoding_variant; // if some sequences may have few queries

@@ -54,7 +54,9 @@ static void count_copies(const Account *account, const Copies *copies) {
                                       copy->to_columns * (double)type_bytes(copy->to.type)));
 }
 
-static bool is_sliced(const Variant *variant) { return variant->portable && variant->head_size > LARGEST_HEAD; }
+static bool is_sliced(const Variant *variant) {
+    return variant->family == PORTABLE_FAMILY && variant->head_size > LARGEST_HEAD;
+}
 
 // Over all products. The scores are computed again for each slice of a result.
 static double sum_sliced_columns(const Problem *p, Pass pass) {
@@ -151,8 +153,8 @@ exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context
     if (variant) {
         (void)snprintf(explanation->kernel, sizeof explanation->kernel, "%s", variant->name);
         explanation->tile_queries = variant->tile_queries, explanation->tile_keys = variant->tile_keys;
-        if (variant->loader == FP8_LOADER) rates.operations *= 4.0 / 3; // the first product runs twice as fast
-        if (variant->type == EXA_FLOAT32) rates.operations /= 6;        // three products in TF32, each at half the rate
+        if (variant->conversion == FP8_CONVERSION) rates.operations *= 4.0 / 3; // the first product runs twice as fast
+        if (variant->type == EXA_FLOAT32) rates.operations /= 6; // three products in TF32, each at half the rate
     }
     if (variant && explanation->operations > 0) count_plan(&account, &plan, decodes, gpu);
     exa_close_account(&account, rates);

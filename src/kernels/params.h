@@ -27,7 +27,10 @@ typedef enum {
     RECOUNT_PASS
 } Pass;
 typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, GENERAL_KIND } Kind;
-typedef enum { TMA_LOADER, GATHER_LOADER, FP8_LOADER, DIRECT_LOADER, BYTE_LOADER, ASYNC_LOADER } Loader;
+
+// A loader has two axes; variants.cmake explains them.
+typedef enum { BY_TMA, BY_STRIDE, BY_GATHER } Addressing;
+typedef enum { NO_CONVERSION, ANY_CONVERSION, BYTE_CONVERSION, FP8_CONVERSION } Conversion;
 
 typedef struct {
     TileOrder order;

@@ -4,17 +4,28 @@
 
 #include "kernels/params.h"
 
+// Kernels that are built for the same chips, and launched alike.
+typedef struct {
+    const unsigned char *support_image; // all of support/ and scheduler/
+    bool takes_maps;                    // its kernels' argument is Arguments, and not Params alone
+    bool is_persistent;                 // its CTAs stay and claim tiles, where others take one each
+    bool overlaps;                      // programmatic dependent launch
+} Family;
+
+enum { HOPPER_FAMILY, PORTABLE_FAMILY, FAMILIES };
+
 typedef struct {
     const char *name;
     const unsigned char *image; // a fatbin, or NULL in a build without nvcc
+    int32_t family;
     Pass pass;
     int32_t type, head_size, tile_queries, tile_keys, threads;
     int32_t residents; // CTAs on an SM
     Kind kind;
-    Loader loader;
+    Addressing addressing;
+    Conversion conversion;
     int32_t narrower_values; // their size, or 0 if that is the head size
-    bool portable;
-    int32_t shared_bytes; // of a portable variant's tiles
+    int32_t shared_bytes;    // that a launch asks for
 } Variant;
 
 static inline int32_t value_size_of(const Variant *variant) {
@@ -26,9 +37,10 @@ static inline int32_t columns_of_sums(const Variant *variant) { return (variant-
 
 enum { MOST_VARIANTS = 256 };
 
+extern const Family exa_families[FAMILIES];
 extern const Variant exa_variants[];
 extern const int32_t exa_variant_count;
-// All of support/, in one fatbin for Hopper and one for any chip.
-extern const unsigned char exa_support_image[], exa_portable_support_image[];
+
+static inline const Family *family_of(const Variant *variant) { return &exa_families[variant->family]; }
 
 #endif

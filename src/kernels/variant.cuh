@@ -13,8 +13,8 @@ enum {
     BACKWARD = (int)PASS != FORWARD_PASS && !PACKED_GQA,
     TILES_KEYS = (int)PASS == BACKWARD_FUSED_PASS || (int)PASS == BACKWARD_KEYS_PASS,
     KEYS_DOWN = PORTABLE ? (int)PASS == BACKWARD_KEYS_PASS : TILES_KEYS,
-    GATHERS = (int)LOADER == GATHER_LOADER,
-    FP8 = (int)LOADER == FP8_LOADER,
+    GATHERS = (int)ADDRESSING == BY_GATHER && !THIN, // into shared memory
+    FP8 = (int)CONVERSION == FP8_CONVERSION,
     HALVES = D > LARGEST_HEAD, // two warpgroups have the same lines, and each sums half of the values' columns
     MLA = (int)D == MLA_KEYS,  // the values are the keys' first columns
 };

@@ -17,11 +17,17 @@ set(default_switches
     LATE_GUARD=0   # skip the row maximum, and mend the rare block whose weights came out too large
     WRITERS=2      # warps that add dQ to its sums
     READS_EARLY=0  # a fused backward step reads statistics and awaits dS before their use, as products slow shared memory
-    # TMA_LOADER: TMA. GATHER_LOADER: warps that follow pages and dequantize 8 bits. FP8_LOADER: e4m3 Q and K go
-    # to the tensor cores as they are and warps dequantize V; such a row is built once. DIRECT_LOADER and BYTE_LOADER:
-    # each warp loads 16-bit or 8-bit rows straight into its registers.
-    LOADER=TMA_LOADER
+    TILES=4        # of 64 rows in shared memory, in a kernel without a pipeline
+    # How rows are found. BY_TMA: through a tensor map. BY_STRIDE: evenly spaced, by cp.async. BY_GATHER: lanes look up
+    # each row, so it may lie in any page.
+    ADDRESSING=BY_TMA
+    # How they are converted. ANY_CONVERSION: loading warps dequantize whatever has 8 bits. BYTE_CONVERSION: 8-bit K and V
+    # become float16 in registers. FP8_CONVERSION: e4m3 Q and K go to the tensor cores as they are, and warps dequantize V;
+    # such a row is built once.
+    CONVERSION=NO_CONVERSION
 )
+
+set(gathers ADDRESSING=BY_GATHER CONVERSION=ANY_CONVERSION)
 
 # Some kinds of the next rows have switches of their own. A soft cap needs turns: see CAPS_IN_TURN.
 set(forward_64_capped PING_PONG=1)
@@ -75,36 +81,36 @@ variant(backward_keys 256 general 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0)
 variant(backward_queries 256 general 128 64 V_STAGES=1)
 
 # Paged and 8-bit caches. The loading warps take the registers that Q had.
-variant(forward 64 masked 128 128 LOADER=GATHER_LOADER LATE_GUARD=1 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
-variant(forward 128 masked 128 128 LOADER=GATHER_LOADER LATE_GUARD=1 K_STAGES=3)
-variant(forward 256 masked 128 64 LOADER=GATHER_LOADER)
+variant(forward 64 masked 128 128 ${gathers} LATE_GUARD=1 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
+variant(forward 128 masked 128 128 ${gathers} LATE_GUARD=1 K_STAGES=3)
+variant(forward 256 masked 128 64 ${gathers})
 # For batch invariance, all general variants of a head size have the same keys in a tile, in prefill and in decoding.
-variant(forward 64 general 128 128 LOADER=GATHER_LOADER Q_STAGES=2 K_STAGES=3 V_STAGES=3)
-variant(forward 128 general 128 128 LOADER=GATHER_LOADER Q_STAGES=2)
-variant(forward 256 general 128 64 LOADER=GATHER_LOADER)
+variant(forward 64 general 128 128 ${gathers} Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+variant(forward 128 general 128 128 ${gathers} Q_STAGES=2)
+variant(forward 256 general 128 64 ${gathers})
 
 # As many keys and blocks as fill the registers with loads in flight: up to 64 KB on an SM.
-variant(decode_thin 64 plain 16 128 LOADER=DIRECT_LOADER RESIDENTS=2)
-variant(decode_thin 128 plain 16 64 LOADER=DIRECT_LOADER RESIDENTS=2)
+variant(decode_thin 64 plain 16 128 ADDRESSING=BY_GATHER RESIDENTS=2)
+variant(decode_thin 128 plain 16 64 ADDRESSING=BY_GATHER RESIDENTS=2)
 foreach(kind plain general)
-    variant(decode_thin 64 ${kind} 16 128 LOADER=BYTE_LOADER RESIDENTS=3)
-    variant(decode_thin 128 ${kind} 16 128 LOADER=BYTE_LOADER RESIDENTS=2)
+    variant(decode_thin 64 ${kind} 16 128 ADDRESSING=BY_GATHER CONVERSION=BYTE_CONVERSION RESIDENTS=3)
+    variant(decode_thin 128 ${kind} 16 128 ADDRESSING=BY_GATHER CONVERSION=BYTE_CONVERSION RESIDENTS=2)
 endforeach()
 
 # One warpgroup keeps up with memory. Shared memory goes to keys in flight.
 foreach(kind plain general)
-    variant(decode 64 ${kind} 64 128 LOADER=GATHER_LOADER WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
-    variant(decode 128 ${kind} 64 128 LOADER=GATHER_LOADER WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
-    variant(decode 256 ${kind} 64 64 LOADER=GATHER_LOADER WARPGROUPS=1 PING_PONG=0 K_STAGES=3 V_STAGES=3)
+    variant(decode 64 ${kind} 64 128 ${gathers} WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
+    variant(decode 128 ${kind} 64 128 ${gathers} WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+    variant(decode 256 ${kind} 64 64 ${gathers} WARPGROUPS=1 PING_PONG=0 K_STAGES=3 V_STAGES=3)
     # Two buffers of MLA's keys are in use at once, so they must be small enough for two more to load meanwhile.
-    variant(decode 576 ${kind} 64 32 LOADER=GATHER_LOADER PING_PONG=0 K_STAGES=4 V_STAGES=4)
+    variant(decode 576 ${kind} 64 32 ${gathers} PING_PONG=0 K_STAGES=4 V_STAGES=4)
 endforeach()
 
 # A buffer of K also holds the 8-bit V, and a third keeps their loading ahead.
 # At head size 128, the dequantizing warps take the registers that Q had.
-variant(forward 64 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 HELD_K_STEPS=2 K_STAGES=3 V_STAGES=3 PING_PONG=0)
-variant(forward 128 masked 128 128 LOADER=FP8_LOADER LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 PING_PONG=0)
-variant(forward 256 masked 128 64 LOADER=FP8_LOADER V_STAGES=3)
+variant(forward 64 masked 128 128 CONVERSION=FP8_CONVERSION LATE_GUARD=1 HELD_K_STEPS=2 K_STAGES=3 V_STAGES=3 PING_PONG=0)
+variant(forward 128 masked 128 128 CONVERSION=FP8_CONVERSION LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 PING_PONG=0)
+variant(forward 256 masked 128 64 CONVERSION=FP8_CONVERSION V_STAGES=3)
 
 # One warpgroup and no pipeline, so that several blocks share an SM.
 foreach(size 64 128 256)

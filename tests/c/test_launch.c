@@ -254,7 +254,7 @@ static void expect_maps(const char *kernel, const CUlaunchConfig *config, const 
     expect_callers_queue(kernel, config, argument);
     const Variant *variant = variant_named(kernel);
     if (!variant) return;
-    EXPECT(!variant->portable);
+    EXPECT(variant->family == HOPPER_FAMILY);
     const Arguments *a = argument;
     const Problem *p = &a->params.problem;
     Pass pass = variant->pass;
@@ -265,7 +265,7 @@ static void expect_maps(const char *kernel, const CUlaunchConfig *config, const 
     }
     if (pass == FORWARD_PASS) expect_map(&a->out, &p->out, &scene.problem.out);
     if (has_unaligned_rows(&a->params)) {
-        EXPECT(pass == FORWARD_PASS && variant->loader == GATHER_LOADER && variant->kind == GENERAL_KIND);
+        EXPECT(pass == FORWARD_PASS && variant->addressing == BY_GATHER && variant->kind == GENERAL_KIND);
         EXPECT(p->k.data == scene.problem.k.data && p->v.data == scene.problem.v.data);
         return;
     }
@@ -309,7 +309,8 @@ static void expect_portable(const char *kernel, const CUlaunchConfig *config, co
     const Variant *variant = variant_named(kernel);
     if (!variant) return;
     const Problem *p = &((const Params *)argument)->problem;
-    EXPECT_THAT(variant->portable && config->numAttrs == 0, "%s was launched, or with overlap", kernel);
+    EXPECT_THAT(variant->family == PORTABLE_FAMILY && config->numAttrs == 0, "%s was launched, or with overlap",
+                kernel);
     EXPECT(variant->type == scene.recipe.type && variant->head_size >= max32(p->head_size, p->value_size));
     if (config->sharedMemBytes > most_shared_bytes) most_shared_bytes = config->sharedMemBytes;
 }

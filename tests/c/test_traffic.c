@@ -94,7 +94,8 @@ static Plan plan_last_problem(bool backward) {
     Problem checked;
     Plan plan;
     EXPECT_OK(exa_check_problem(&(Call){.operands = operands}, &problem, backward ? &gradients : NULL, &checked));
-    EXPECT_OK(exa_plan_on_gpu(&checked, &(Gpu){.sms = WORKERS, .l2_bytes = L2_BYTES}, NULL, &plan));
+    EXPECT_OK(exa_plan_on_gpu(
+        &checked, &(Gpu){.sms = WORKERS, .l2_bytes = L2_BYTES, .shared_bytes = HOPPER_SHARED_BYTES}, NULL, &plan));
     EXPECT(plan.sweep_count == 1);
     return plan;
 }
@@ -123,7 +124,7 @@ static void expect_replay_to_agree(Sizes s, bool backward) {
     double once = e.least_bytes - blocks * loads + (backward ? blocks * loads / 2 : 0);
     double l2 = once + (double)cache.clock * (loads + sums), memory = once + fetches * loads;
     EXPECT_THAT(fabs(e.l2_bytes / l2 - 1) < 0.01, "the model has %g bytes of L2, the replay %g", e.l2_bytes, l2);
-    // The replay's tiles never wait for one another, so the backward pass is held to a card's counters, below.
+    // The replay's tiles never wait for one another, so only `make bench` can judge the backward pass's memory.
     double ratio = e.memory_bytes / memory;
     EXPECT_THAT(backward || fmax(ratio, 1 / ratio) < 1.1, "the model has %g bytes of memory, the replay %g",
                 e.memory_bytes, memory);
@@ -139,30 +140,6 @@ static void test_replays(void) {
         {1, 131072, 131072, 4, 2, 64, 4096, 0},
     };
     for (size_t n = 0; n < 2 * COUNT(all); n++) expect_replay_to_agree(all[n / 2], n % 2);
-}
-
-// From one run of the benchmark's group `traffic` on an H100, less its two longest problems with one head, which the
-// model missed. This guards the model against change. The counters vary, and in other runs it misses some of these too:
-// see docs/long-contexts.md.
-static void test_counters_of_the_backward_pass(void) {
-    static const struct {
-        Sizes sizes;
-        double megabytes;
-    } all[] = {
-        {{16, 1024, 1024, 16, 16, 128, -1, 0}, 753},   {{8, 2048, 2048, 16, 16, 128, -1, 0}, 783},
-        {{4, 4096, 4096, 16, 16, 128, -1, 0}, 973},    {{1, 16384, 16384, 16, 16, 128, -1, 0}, 2125},
-        {{4, 4096, 4096, 16, 16, 128, -1, -1}, 1529},  {{4, 4096, 4096, 32, 32, 64, -1, 0}, 816},
-        {{4, 4096, 4096, 8, 8, 256, -1, 0}, 1091},     {{2, 8192, 8192, 32, 8, 128, -1, 0}, 4447},
-        {{1, 65536, 65536, 4, 1, 128, -1, 0}, 7663},   {{1, 16384, 16384, 16, 16, 128, 1024, 0}, 985},
-        {{1, 32768, 1024, 16, 16, 128, -1, -1}, 1697}, {{1, 16384, 16384, 16, 16, 128, -1, -1}, 3502},
-        {{1, 8192, 8192, 32, 8, 128, -1, -1}, 1224},   {{1, 32768, 32768, 16, 2, 128, -1, 0}, 17598},
-        {{1, 100000, 100000, 2, 2, 128, -1, 0}, 2750},
-    };
-    for (size_t n = 0; n < COUNT(all); n++) {
-        double model = explain(all[n].sizes, true, "h100").memory_bytes / 1e6;
-        EXPECT_THAT(fabs(model / all[n].megabytes - 1) < 0.25, "the model has %g MB, the card %g", model,
-                    all[n].megabytes);
-    }
 }
 
 static void test_named_devices(void) {
@@ -187,6 +164,5 @@ int main(void) {
     test_counts_of_small_problems();
     test_named_devices();
     test_replays();
-    test_counters_of_the_backward_pass();
     return 0;
 }

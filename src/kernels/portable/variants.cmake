@@ -1,4 +1,4 @@
-# The table of portable variants. Kinds are those of ../variants.cmake.
+# The table of portable variants. Kinds and loaders are those of ../variants.cmake.
 #
 #   portable_variant(<source> <head size> <kind> <queries in a tile> <keys in a tile> <KB of shared memory> [SWITCH=value ...])
 #
@@ -8,8 +8,8 @@ set(portable_switches
     WARPS_ACROSS=1 # that share the keys of a step's scores
     RESIDENTS=2    # CTAs on an SM, as far as registers go
     Q_STAGES=2     # buffers for Q and dO in the fused backward pass
-    # ASYNC_LOADER: evenly spaced rows. GATHER_LOADER: it also follows pages, and dequantizes narrower types.
-    LOADER=ASYNC_LOADER
+    ADDRESSING=BY_STRIDE
+    CONVERSION=NO_CONVERSION
 )
 
 foreach(type bf16 f16)
@@ -27,8 +27,8 @@ foreach(type bf16 f16)
     portable_variant(backward_fused 256 masked 64 64 144 WARPS=8 WARPS_ACROSS=2 RESIDENTS=1 Q_STAGES=1)
 
     # For batch invariance, prefill and decoding have the same general tiles.
-    portable_variant(forward 128 general 64 64 48 LOADER=GATHER_LOADER RESIDENTS=3)
-    portable_variant(decode 128 general 64 64 48 LOADER=GATHER_LOADER RESIDENTS=3)
+    portable_variant(forward 128 general 64 64 48 ${gathers} RESIDENTS=3)
+    portable_variant(decode 128 general 64 64 48 ${gathers} RESIDENTS=3)
     portable_variant(backward_fused 64 general 64 128 96 WARPS=8 WARPS_ACROSS=4 RESIDENTS=1)
     portable_variant(backward_fused 128 general 64 64 80 WARPS_ACROSS=2 Q_STAGES=1)
 endforeach()
@@ -40,8 +40,8 @@ portable_variant(backward_fused 128 general 64 64 160 WARPS=8 WARPS_ACROSS=2 RES
 
 # These stream their columns, and serve all that is left.
 foreach(type bf16 f16 f32)
-    portable_variant(forward 576 general 64 64 64 LOADER=GATHER_LOADER)
-    portable_variant(decode 576 general 64 64 64 LOADER=GATHER_LOADER)
+    portable_variant(forward 576 general 64 64 64 ${gathers})
+    portable_variant(decode 576 general 64 64 64 ${gathers})
     portable_variant(backward_keys 576 general 64 64 64)
     portable_variant(backward_queries 576 general 64 64 64)
     portable_variant(bias_gradient 576 general 64 64 64)

@@ -53,7 +53,7 @@ INLINE uint32_t transpose_8x8(uint32_t pair) {
 // d += a b', 16 x 8, over one piece. Bytes that a warp dequantizes become float16.
 INLINE void mma_warp(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
     if (FP8) MMA_WARP("m16n8k32", "e4m3");
-    else if ((int)LOADER == BYTE_LOADER) MMA_WARP("m16n8k16", "f16");
+    else if ((int)CONVERSION == BYTE_CONVERSION) MMA_WARP("m16n8k16", "f16");
     else MMA_WARP("m16n8k16", PTX_TYPE);
 }
 

@@ -10,8 +10,8 @@
 #include "kernels/scheduler/claims.cuh"
 
 enum {
-    BYTES = (int)LOADER == BYTE_LOADER, // of the cache; the products are then in float16
-    KEY_COLUMNS = BYTES ? 16 : 8,       // in a lane's chunk of K
+    BYTES = (int)CONVERSION == BYTE_CONVERSION, // of the cache; the products are then in float16
+    KEY_COLUMNS = BYTES ? 16 : 8,               // in a lane's chunk of K
     KEY_CHUNKS = D / 4 / KEY_COLUMNS,
 };
 
