@@ -1,4 +1,5 @@
-Python_add_library(exattn_python MODULE native/fields.c native/framework.c native/interrupt.c native/module.c)
+Python_add_library(exattn_python MODULE
+    native/fields.c native/framework.c native/interrupt.c native/module.c native/spare.c)
 target_compile_definitions(exattn_python PRIVATE Py_LIMITED_API=0x030B0000)
 target_include_directories(exattn_python SYSTEM PRIVATE ${EXATTN_DLPACK_INCLUDE})
 if(EXATTN_XLA_INCLUDE)

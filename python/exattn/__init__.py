@@ -7,6 +7,7 @@ from exattn._flash import replace_flash_attn
 from exattn._interface import attention, backward, check, merge
 from exattn._native import VERSION as _VERSION
 from exattn._sdpa import replace_sdpa, scaled_dot_product_attention
+from exattn._spare import get_spare_multiprocessors, set_spare_multiprocessors
 
 __all__ = [
     "BlockMask",
@@ -16,10 +17,12 @@ __all__ = [
     "backward",
     "check",
     "explain",
+    "get_spare_multiprocessors",
     "merge",
     "quantize",
     "replace_flash_attn",
     "replace_sdpa",
     "scaled_dot_product_attention",
+    "set_spare_multiprocessors",
 ]
 __version__ = _VERSION

@@ -66,6 +66,7 @@ OPTIONS = {
     "float32_results": Option(None, "flag", SHARED, default=False),  # out, or the gradients, are made in float32
     "rest_type": Option(None, "dtype", SHARED),  # see _frameworks/pytorch/rest.py
     "out_rest": Option(None, "array", WHOLE, 4),
+    "spare_multiprocessors": Option(None, "integer", SHARED),  # the call's own count, in place of the process's
 }
 SCALES = ("q_scale", "k_scale", "v_scale")  # arrays, for which a caller may give numbers
 

@@ -74,6 +74,10 @@ def _read_scales(framework: Arrays, problem: Problem, options: Keywords) -> None
     problem |= scale_fields(framework, problem["q"], **scales)
 
 
+def _read_spare(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    problem["spare_multiprocessors"] = options["_spare"]
+
+
 # Keywords with a form of their own. The table says how to read the others, and most calls give only those.
 _READERS = {
     "window": _read_window,
@@ -81,6 +85,7 @@ _READERS = {
     "offset": _read_offset,
     "seed": _read_seed,
     "mask": _read_mask,
+    "_spare": _read_spare,  # private to the stand-ins
 } | dict.fromkeys(SCALES, _read_scales)
 _AS_GIVEN = {name for name, option in OPTIONS.items() if option.keyword == name and name.isidentifier()}
 _AS_GIVEN -= {*_READERS, "layout"}

@@ -3,6 +3,8 @@
 #include <stddef.h>
 #include <string.h>
 
+#include "spare.h"
+
 typedef enum { INPUT, RESULT, GRADIENT, FLAG, INTEGER, SEED, NUMBER } Kind; // a RESULT is an input to the backward pass
 
 typedef struct {
@@ -61,6 +63,7 @@ static const Field FIELDS[] = {
     PROBLEM(k_scale, INPUT),
     PROBLEM(v_scale, INPUT),
     PROBLEM(batch_invariant, INTEGER),
+    {"spare_multiprocessors", "spare_multiprocessors", INTEGER, offsetof(Call, spare_multiprocessors), 0},
     GRADIENTS(d_out, INPUT),
     GRADIENTS(d_lse, INPUT),
     GRADIENTS(dq, GRADIENT),
@@ -144,7 +147,8 @@ static bool read_field(const Framework *framework, const Field *field, PyObject 
 void start_call(Call *call) {
     *call = (Call){.problem.size = sizeof call->problem,
                    .gradients.size = sizeof call->gradients,
-                   .block_mask.size = sizeof call->block_mask};
+                   .block_mask.size = sizeof call->block_mask,
+                   .spare_multiprocessors = spare_multiprocessors()};
 }
 
 static const Field *field_named(const char *name, size_t length) {

@@ -8,7 +8,8 @@ typedef struct {
     exa_problem problem;
     exa_gradients gradients;
     exa_block_mask block_mask;
-    bool backward; // the dict has d_out
+    int64_t spare_multiprocessors; // the process's, unless the dict has its own
+    bool backward;                 // the dict has d_out
 } Call;
 
 bool prepare_fields(void);

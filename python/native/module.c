@@ -1,6 +1,7 @@
 // exattn._native: the C interface for Python. python/exattn/_native.pyi gives the signatures.
 #include "fields.h"
 #include "interrupt.h"
+#include "spare.h"
 #include "xla.h"
 
 static bool succeeded(exa_status status) {
@@ -19,8 +20,11 @@ static PyObject *none_if(bool success) { return success ? Py_NewRef(Py_None) : N
 static const exa_gradients *gradients_of(const Call *call) { return call->backward ? &call->gradients : NULL; }
 
 static bool read_attention(const Framework *framework, PyObject *fields, Call *call, exa_context *context) {
-    return framework && read_call(framework, fields, call) &&
-           describe_context(framework, call->problem.q.device, context);
+    if (!framework || !read_call(framework, fields, call) ||
+        !describe_context(framework, call->problem.q.device, context))
+        return false;
+    context->spare_multiprocessors = call->spare_multiprocessors;
+    return true;
 }
 
 static bool run_pass(const Call *call, exa_context *context, bool *interrupted) {
@@ -235,6 +239,8 @@ static PyMethodDef functions[] = {
     {"append", append, METH_VARARGS, NULL},
     {"quantize", quantize, METH_VARARGS, NULL},
     {"check", check, METH_NOARGS, NULL},
+    {"get_spare_multiprocessors", get_spare_multiprocessors, METH_NOARGS, NULL},
+    {"swap_spare_multiprocessors", swap_spare_multiprocessors, METH_O, NULL},
     {0},
 };
 

@@ -111,9 +111,10 @@ static XLA_FFI_Error *run_on_gpu(const XLA_FFI_CallFrame *frame, const Call *cal
 
 static XLA_FFI_Error *attend(const XLA_FFI_CallFrame *frame, int32_t device, void *stream) {
     Call call;
-    exa_context context = {.size = sizeof context, .stream = stream};
     if (!read_frame(frame, device, &call))
         return fail(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, "this version of exattn did not make the call");
+    exa_context context = {
+        .size = sizeof context, .stream = stream, .spare_multiprocessors = call.spare_multiprocessors};
     size_t bytes;
     exa_status status = exa_workspace_size(&call.problem, call.backward ? &call.gradients : NULL, &context, &bytes);
     if (status != EXA_OK) return error_of(frame, status);

@@ -267,6 +267,15 @@ def test_what_only_the_device_can_refuse(backend, devices):
         exattn.attention(q, q, q, kv_lengths=jnp.array([5])).block_until_ready()
 
 
+@pytest.mark.only_on("cuda")
+def test_spare_multiprocessors_reach_a_compiled_call(backend, devices):
+    q, call = jnp.ones((1, 4, 2, 64), jnp.bfloat16), jax.jit(lambda q: exattn.attention(q, q, q))
+    call(q).block_until_ready()
+    refusal = pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="spare_multiprocessors is 10000")
+    with exattn.set_spare_multiprocessors(10_000), refusal:
+        call(q).block_until_ready()
+
+
 def test_numpy_indices_do_not_wrap(backend, devices):
     inputs = [*map(to_jax, qkv(backend))]
     found, expected = (exattn.attention(*inputs, key_range=(None, np.array([end]))) for end in (2**40, 2**20))

@@ -11,14 +11,25 @@ from exattn._flash.checks import number
 Options = dict[str, Any]
 
 
-def score_options(scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> Options:
+def _margin(sm_margin: int) -> Options:
+    """It travels with the call, and so reaches its backward pass and no other thread's call."""
+    count = number("sm_margin", sm_margin, int)
+    if count < 0:
+        raise ValueError(f"sm_margin is {count}; it must be at least 0")
+    return {"_spare": count}
+
+
+def score_options(
+    scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, sm_margin: int = 0
+) -> Options:
     if not hasattr(window_size, "__len__") or getattr(window_size, "ndim", 1) != 1 or len(window_size) != 2:
         raise ValueError(f"window_size is {window_size}; it must be a pair, (left, right)")
     left, right = (max(number("a side of window_size", side, int), -1) for side in window_size)
     window, softcap = None if left == right == -1 else (left, right), number("softcap", softcap)
     scale = None if scale is None else number("softmax_scale", scale)
     # NaN goes on to C, which refuses it.
-    return {"scale": scale, "causal": causal, "window": window, "softcap": None if softcap <= 0 else softcap}
+    options = {"scale": scale, "causal": causal, "window": window, "softcap": None if softcap <= 0 else softcap}
+    return options | _margin(sm_margin) if sm_margin else options
 
 
 def alignment(q: Tensor, k: Tensor, options: Options, longest: object) -> Options:

@@ -142,7 +142,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Takes (batch, sequence, heads, head size). Returns out or, with return_attn_probs, (out, lse)."""
-    options = score_options(softmax_scale, causal, window_size, softcap) | {"deterministic": deterministic}
+    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin) | {"deterministic": deterministic}
     results = _attend(q, k, v, qv, (q_descale, k_descale, v_descale), attention_chunk, options)
     return results if return_attn_probs else results[0]
 
@@ -172,7 +172,7 @@ def flash_attn_qkvpacked_func(
             f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}; between sequence and head size, "
             "qkv must have (3, heads) or (num_heads_q + 2 * key heads)"
         )
-    options = score_options(softmax_scale, causal, window_size, softcap) | {"deterministic": deterministic}
+    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin) | {"deterministic": deterministic}
     results = _attend(q, k, v, None, (q_descale, k_descale, v_descale), attention_chunk, options)
     return results if return_attn_probs else results[0]
 
@@ -203,7 +203,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Takes (tokens, heads, head size). seqused_q and seqused_k count the tokens that each sequence uses."""
-    options = score_options(softmax_scale, causal, window_size, softcap) | {"deterministic": deterministic}
+    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin) | {"deterministic": deterministic}
     options |= _lengths(q, k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     results = _attend(q, k, v, qv, (q_descale, k_descale, v_descale), attention_chunk, options)
     return results if return_attn_probs else results[0]
@@ -245,7 +245,7 @@ def flash_attn_with_kvcache(
 
     With return_softmax_lse it returns out, the LSE, and two empty tensors in place of the original's partial sums.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap)
+    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin)
     if cu_seqlens_q is not None:
         options["cu_seqlens"] = cu_seqlens_q
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table, "page_table")
@@ -338,7 +338,7 @@ def _flash_attn_forward(
     """Returns out, the LSE and two empty tensors. Errors about a cache use the names of flash_attn_with_kvcache."""
     check_out("out_", out_, q, v)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None and qv is not None else softmax_scale  # qv does not count here
-    options = score_options(scale, causal, (window_size_left, window_size_right), softcap)
+    options = score_options(scale, causal, (window_size_left, window_size_right), softcap, sm_margin)
     descales = q_descale, k_descale, v_descale
     has_cache = not (k_new is v_new is page_table is kv_batch_idx is rotary_cos is rotary_sin is None)
     if has_cache and cu_seqlens_k is not None:
@@ -389,7 +389,7 @@ def _flash_attn_backward(
     sm_margin: int = 0,
 ) -> Tensor:
     """Writes dq, dk and dv, and returns softmax_d."""
-    options = score_options(softmax_scale, is_causal, (window_size_left, window_size_right), softcap)
+    options = score_options(softmax_scale, is_causal, (window_size_left, window_size_right), softcap, sm_margin)
     options |= _lengths(q, k, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k) | {"deterministic": deterministic}
     options |= alignment(q, k, options, None)
     fill_gradients(dout, q, k, v, out, softmax_lse, {"dq": dq, "dk": dk, "dv": dv}, options)
