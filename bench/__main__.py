@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import exattn
-from bench import cells, decoding, eight_bits, lengths, models, races, reports, traffic
+from bench import cells, decoding, eight_bits, lengths, models, packed_llama, races, reports, swin, traffic
 from bench.machine import Cpu, Gpu
 
 RACES = {
@@ -36,6 +36,8 @@ REPORTS = {
     "traffic": traffic.report,
     "blocks": reports.blocks,
     "gpt2": models.gpt2,
+    "swin": swin.report,
+    "packed-llama": packed_llama.report,
 }
 GROUPS = list(dict.fromkeys([*RACES, *REPORTS]))
 

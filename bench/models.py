@@ -1,13 +1,12 @@
 """Whole training steps and generations through Transformers, beside its own ways of attention."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
+from bench import steps
 from bench.machine import Machine
 
 WAYS = ("sdpa", "exattn")
@@ -40,19 +39,7 @@ def compare(
         model.set_attn_implementation(way)
         return call
 
-    for way in ways:  # cuDNN makes a plan for each new length, which is not counted
-        using(way)()
-    peaks = {way: machine.peak_bytes(using(way)) for way in ways}
-    # The host's speed drifts, so each round gives a ratio of its own, and the ways take turns to go first.
-    turns = [{way: machine.wall_seconds(using(way), 1) for way in ways[:: (-1) ** n]} for n in range(rounds)]
-    seconds = {way: statistics.median(turn[way] for turn in turns) for way in ways}
-    low, ratio, high = np.quantile([turn["sdpa"] / turn["exattn"] for turn in turns], (0.25, 0.5, 0.75))
-    figures = (f"{way} {seconds[way] * 1e3:8.1f} ms {peaks[way] / 2**20:6.0f} MiB" for way in ways)
-    print(f"{title:18}", *figures, f"{ratio:.2f}x (quartiles {low:.2f} and {high:.2f})", sep="  ", flush=True)
-    for way in ways:
-        name = model.config.model_type
-        machine.record.chart(f"{name}-time", f"Time, {name}", "", "ms").add(way, title, seconds[way] * 1e3)
-        machine.record.chart(f"{name}-memory", f"Peak memory, {name}", "", "MiB").add(way, title, peaks[way] / 2**20)
+    steps.compare(machine, model.config.model_type, title, {way: partial(using, way) for way in ways}, rounds)
 
 
 def make_model(machine: Machine, kind: str, **sizes: Any) -> tuple[Any, torch.optim.Optimizer]:
@@ -63,12 +50,7 @@ def make_model(machine: Machine, kind: str, **sizes: Any) -> tuple[Any, torch.op
     with torch.device(machine.device):
         config = transformers.AutoConfig.for_model(kind, **sizes)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=machine.dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    for parameter in model.parameters():  # so that no way pays for the optimizer's state
-        parameter.grad = torch.zeros_like(parameter)
-    optimizer.step()
-    optimizer.zero_grad()
-    return model, optimizer
+    return model, steps.make_optimizer(model)
 
 
 def gpt2(machine: Machine, rounds: int) -> None:

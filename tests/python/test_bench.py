@@ -11,7 +11,7 @@ import exattn
 
 sys.path.append(str(Path(__file__).parents[2]))
 from bench import __main__ as bench
-from bench import cells, lengths, machine, reports, traffic
+from bench import cells, lengths, machine, packed_llama, reports, swin, traffic
 
 pytestmark = [pytest.mark.unguarded]
 
@@ -39,6 +39,51 @@ def test_a_run_is_saved_and_drawn(monkeypatch, tmp_path, capsys):
     drawn = {path.stem: path.read_text() for path in (tmp_path / "charts").iterdir()}
     assert drawn.keys() == {"forward", "length-time", "length-memory"}
     assert "d32 causal n256 h2/1" in drawn["forward"]
+
+
+@pytest.fixture
+def tiny_models(monkeypatch):
+    monkeypatch.setitem(swin.SIZES, "cpu", swin.Sizes(images=2, side=56, width=32, depths=(2, 1)))
+    monkeypatch.setitem(packed_llama.SIZES, "cpu", packed_llama.Sizes(1, 64, 4, 2, 64, 50, (37, 1, 70, 20)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("group", ["swin", "packed-llama"])
+def test_a_training_step_is_checked_and_timed(monkeypatch, tmp_path, capsys, tiny_models, group, dtype):
+    saved = tmp_path / "run.json"
+    assert run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1", "--dtype", dtype, "--json", saved) == 0
+    assert "loss: exattn" in capsys.readouterr().out
+    assert json.loads(saved.read_text())["charts"][f"{group}-time"]["series"].keys() >= {"sdpa", "exattn"}
+
+
+@pytest.mark.parametrize(
+    ("group", "option", "spoil"),
+    [
+        ("swin", "bias", lambda bias: bias.nan_to_num(neginf=0)),
+        ("swin", "bias", lambda bias: bias.detach().lerp(bias, 0.5).where(bias.isfinite(), -torch.inf)),
+        ("packed-llama", "cu_seqlens", lambda offsets: offsets[[0, -1]]),
+    ],
+    ids=["no shift mask", "half the bias gradient", "one document"],
+)
+def test_a_training_step_that_disagrees_is_not_timed(monkeypatch, tiny_models, group, option, spoil):
+    right = exattn.attention
+    monkeypatch.setattr(
+        exattn, "attention", lambda *qkv, **given: right(*qkv, **given | {option: spoil(given[option])})
+    )
+    with pytest.raises(SystemExit, match="does not agree"):
+        run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1")
+
+
+def test_shifted_windows_do_not_reach_around_the_image():
+    def attention(q, k, v, bias):
+        return exattn.attention(q, k, v, bias=bias)
+
+    x = torch.randn(1, 14, 14, 32, requires_grad=True)
+    out = swin.Block(32, 14, shifted=True)(x, attention)
+    for (row, column), rows, columns in [((0, 0), (0, 3), (0, 3)), ((5, 12), (3, 10), (10, 14))]:
+        expected = torch.zeros(14, 14, dtype=torch.bool)
+        expected[slice(*rows), slice(*columns)] = True
+        assert torch.equal(torch.autograd.grad(out[0, row, column, 0], x, retain_graph=True)[0][0].any(-1), expected)
 
 
 @pytest.mark.parametrize("name", ["out", "dq", "dk", "dv"])
