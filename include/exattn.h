@@ -166,6 +166,9 @@ typedef struct exa_context {
     // Optional, for exa_explain and exa_workspace_size alone: "h100", "h200" or "cpu" takes the place of the tensors'
     // device. Such a GPU need not be there, nor the build have kernels for it.
     const char *device_name;
+    // GPU: exa_forward and exa_backward plan for so many fewer, and leave them to other kernels, such as NCCL's. The
+    // workspace and a result's last bits may depend on it.
+    int64_t spare_multiprocessors;
 } exa_context;
 
 typedef enum exa_limit {

@@ -30,6 +30,7 @@ enum { WARP_LANES = 32 };
 SHARED int32_t warp_lane(void) {
     int32_t lane; // volatile, or a kernel's loops would hold what follows from it in registers
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    __builtin_assume((uint32_t)lane < WARP_LANES);
     return lane;
 }
 SHARED uint32_t votes(bool x) { return __ballot_sync(~0U, x); }
@@ -37,6 +38,9 @@ SHARED uint32_t votes(bool x) { return __ballot_sync(~0U, x); }
 #define LEAST_OF_LANES(x) __reduce_min_sync(~0U, x)
 #define MOST_OF_LANES(x) __reduce_max_sync(~0U, x)
 #define ROLLED_FOR _Pragma("unroll 1") for
+#define COUNT_BITS __popc
+#define SYNC_LANES __syncwarp
+#define RAISE_ATOMICALLY atomicMax
 #else
 enum { WARP_LANES = 1 };
 SHARED int32_t warp_lane(void) { return 0; }
@@ -45,6 +49,9 @@ SHARED uint32_t votes(bool x) { return x; }
 #define LEAST_OF_LANES(x) (x)
 #define MOST_OF_LANES(x) (x)
 #define ROLLED_FOR for
+#define COUNT_BITS __builtin_popcount
+#define SYNC_LANES() (void)0
+#define RAISE_ATOMICALLY(to, x) (*(to) = *(to) > (x) ? *(to) : (x))
 #endif
 
 #define LOG2_E 1.4426950408889634f

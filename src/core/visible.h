@@ -31,6 +31,17 @@ SHARED int32_t used_rows(const View *lengths, int32_t index, int32_t most) {
     return present(lengths) ? clamp(integer_at(lengths, index, 0), 0, most) : most;
 }
 
+SHARED void place_window(const Problem *p, Sequence *s) {
+    s->low = clamp(s->offset - p->left, -s->queries, s->keys);
+    s->high = clamp(s->offset + p->right + 1, -s->queries, s->keys);
+}
+
+SHARED Sequence windowed_sequence(const Problem *p, int32_t queries, int32_t keys) {
+    Sequence s = {0, 0, queries, keys, p->has_offset ? p->offset : keys - queries, 0, 0};
+    place_window(p, &s);
+    return s;
+}
+
 // Whatever the offsets and lengths hold, the result lies inside the tensors.
 SHARED Sequence sequence_at(const Problem *p, int32_t index) {
     Range q = allotted_rows(&p->cu_seqlens, index, p->queries), k = allotted_rows(&p->cu_seqlens_k, index, p->keys);
@@ -41,8 +52,7 @@ SHARED Sequence sequence_at(const Problem *p, int32_t index) {
     s.offset = p->has_offset ? p->offset : s.keys - s.queries;
     if (present(&p->sequence_offsets))
         s.offset = clamp(integer_at(&p->sequence_offsets, index, 0), -EXA_MAX_LENGTH, EXA_MAX_LENGTH);
-    s.low = clamp(s.offset - p->left, -s.queries, s.keys);
-    s.high = clamp(s.offset + p->right + 1, -s.queries, s.keys);
+    place_window(p, &s);
     return s;
 }
 

@@ -81,7 +81,7 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
     job->scratch = take(&arena, job->workers, job->scratch_bytes);
     job->cuts = take(&arena, (int64_t)p->batch + 1, sizeof(Cut));
     if (may_split(job)) job->partials = take_partials(job, &arena);
-    if (present(&p->mask)) job->mask_job = take_dense_mask(&job->problem, &arena);
+    if (present(&p->mask)) job->mask_job = take_dense_mask(&job->problem, &p->mask, &arena);
     if (job->mask_job.tile_mask.mixed > INT32_MAX)
         return exa_fail(EXA_UNSUPPORTED, "mask has %lld tiles; at most %d fit",
                         (long long)job->mask_job.tile_mask.mixed, INT32_MAX);

@@ -2,13 +2,24 @@
 
 #include "cuda/plan.h"
 #include "cuda/reports.h"
-#include "cuda/splits.h"
 #include "cuda/tensor_map.h"
+
+enum { COMBINING_CTAS = 8 }; // on an SM
+
+// Under packed GQA, a box has as many heads as always lie together in a tile.
+static Box box_of_queries(const Variant *variant, int32_t pack) {
+    if (pack <= 1) return (Box){variant->tile_queries, 1};
+    int32_t heads = pack;
+    while (pack % heads || variant->tile_queries / FRAGMENT_LINES % heads) heads--;
+    return (Box){FRAGMENT_LINES, heads};
+}
 
 static exa_status encode_inputs(Arguments *a, const Variant *variant) {
     const Problem *p = &a->params.problem;
     if (variant->addressing != BY_TMA) return EXA_OK;
-    int32_t queries = variant->tile_queries, keys = variant->tile_keys, narrow = narrow_columns(variant->head_size);
+    Box queries = box_of_queries(variant, a->params.schedule.order.pack);
+    Box keys = {present(&p->page_table) ? rows_in_page_box(p, variant->tile_keys) : variant->tile_keys, 1};
+    int32_t narrow = narrow_columns(variant->head_size);
     TRY(exa_encode_input(&a->q, &p->q, exa_query_shape(p, p->head_size), queries, narrow));
     TRY(exa_encode_input(&a->k, &p->k, exa_key_shape(p, p->head_size), keys, narrow));
     TRY(exa_encode_input(&a->v, &p->v, exa_key_shape(p, p->value_size), keys, narrow));
@@ -17,17 +28,15 @@ static exa_status encode_inputs(Arguments *a, const Variant *variant) {
 }
 
 static exa_status encode_output(TensorMap *map, const View *view, Shape shape) {
-    return view->type == EXA_FLOAT32 ? EXA_OK : exa_encode_map(map, view, shape, STORE_ROWS);
+    return view->type == EXA_FLOAT32 ? EXA_OK : exa_encode_map(map, view, shape, (Box){STORE_ROWS, 1});
 }
 
-// Only a sweep has a schedule.
-static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Variant *variant, const Schedule *schedule,
-                                  Arguments *a) {
+static exa_status prepare_sweep(const Gpu *gpu, const Plan *plan, const Sweep *sweep, Arguments *a) {
     const Problem *p = &a->params.problem;
+    const Variant *variant = sweep->variant;
+    if (!variant) return EXA_OK;
     Pass pass = variant->pass;
-    a->params = plan->params;
-    if (schedule) a->params.schedule = *schedule;
-    if (a->params.schedule.split_bits) exa_redirect_to_partials(&a->params);
+    a->params = plan->params, a->params.schedule = sweep->schedule, a->params.partials = sweep->partials;
     TRY(exa_load_variant(gpu, variant));
     if (!family_of(variant)->takes_maps) return EXA_OK;
     TRY(encode_inputs(a, variant));
@@ -39,56 +48,82 @@ static exa_status prepare_variant(const Gpu *gpu, const Plan *plan, const Varian
     return encode_output(&a->dv, &p->dv, exa_key_shape(p, p->value_size));
 }
 
-static exa_status launch_variant(Stream stream, const Variant *variant, int64_t ctas, const Arguments *a) {
-    return exa_launch_variant(stream, variant, ctas, family_of(variant)->takes_maps ? (const void *)a : &a->params);
+static exa_status launch_sweep(Stream stream, const Sweep *sweep, const Arguments *a) {
+    const Variant *variant = sweep->variant;
+    if (!variant) return EXA_OK;
+    return exa_launch_variant(stream, variant, sweep->grid,
+                              family_of(variant)->takes_maps ? (const void *)a : &a->params);
 }
 
 static exa_status launch_copies(Stream stream, const Copies *copies) {
     for (const Copy *copy = copies->copies; copy < copies->copies + copies->count; copy++) {
         int64_t chunks = ceil_div(copy->to_columns, COLUMN_MULTIPLE) * copy->rows * copy->heads * copy->batch;
-        TRY(exa_launch_support(stream, COPY, exa_striding_ctas(stream.gpu, chunks), copy));
+        bool widens = is_eight_bit(copy->from.type) && !is_eight_bit(copy->to.type);
+        TRY(exa_launch_support(stream, widens ? WIDEN : COPY,
+                               exa_striding_ctas(stream.gpu, widens ? chunks / 4 + 1 : chunks), copy));
     }
     return EXA_OK;
 }
 
-static exa_status launch_scheduling(Stream stream, const Problem *given, const Plan *plan) {
-    Scheduling job = {plan->params.problem,    given->cu_seqlens, given->cu_seqlens_k,
-                      !plan->decoding_variant, plan->sweep_count, {plan->sweeps[0].schedule, plan->sweeps[1].schedule}};
-    return exa_launch_support(stream, PREPARE, 1, &job);
+// A decoding kernel plans for itself, and the combine kernel then looks for bad lengths.
+static bool needs_preparation(const Plan *plan) {
+    const Params *params = &plan->params;
+    return (has_lists(&params->problem) && (plan->sweeps[0].variant || params->short_rows)) ||
+           has_unused_rows(&params->problem) || plan->key_span_words || present(&params->mask_spans);
+}
+
+static exa_status launch_preparation(Stream stream, const Problem *given, const Plan *plan) {
+    const Params *params = &plan->params;
+    const Problem *p = &params->problem;
+    const int32_t *spans = plan->span_shape;
+    Preparation job = {*p,
+                       *p,
+                       {plan->sweeps[0].schedule, plan->sweeps[1].schedule},
+                       {plan->sweeps[0].partials.count, plan->sweeps[1].partials.count},
+                       params->mask_spans,
+                       {spans[BATCH], spans[HEAD], spans[ROW]},
+                       params->row_blocks.key_spans,
+                       (uint32_t)plan->key_span_words};
+    job.given.cu_seqlens = given->cu_seqlens, job.given.cu_seqlens_k = given->cu_seqlens_k;
+    int64_t tokens = (int64_t)max32(p->queries, p->backward ? p->keys : 0) * (p->packed ? 1 : p->batch);
+    int64_t threads = max64(max64(auditing_threads(p), has_unused_rows(p) ? tokens : 0),
+                            max64((int64_t)32 * spans[BATCH] * spans[HEAD] * spans[ROW], plan->key_span_words));
+    int64_t helpers = clamp(ceil_div(threads, SCAN_THREADS), 1, 2 * stream.gpu->sms - 1);
+    return exa_launch_support(stream, PREPARE, 1 + helpers, &job);
 }
 
 static exa_status launch_preparations(Stream stream, const Problem *given, const Plan *plan) {
     const Params *params = &plan->params;
     const Problem *p = &params->problem;
+    const MaskJob *cut = &plan->cut.job;
+    uint32_t *counters = plan->sweeps[0].schedule.counters;
     TRY(launch_copies(stream, &plan->before));
-    if (present(&p->mask)) TRY(exa_launch_support(stream, CUT_MASK, mask_tile_count(&plan->cut.job), &plan->cut));
-    if (plan->schedules) TRY(launch_scheduling(stream, given, plan));
-    if (p->packed || present(&p->q_lengths) || (p->backward && present(&p->kv_lengths))) {
-        int64_t tokens = (int64_t)max32(p->queries, p->backward ? p->keys : 0) * (p->packed ? 1 : p->batch);
-        TRY(exa_launch_support(stream, CLEAR_UNUSED, exa_striding_ctas(stream.gpu, tokens), p));
-    }
-    if (!p->backward) return EXA_OK;
+    if (present(&p->mask)) TRY(exa_launch_support(stream, CUT_MASK, mask_tile_count(cut), &plan->cut));
+    else TRY(exa_launch_support(stream, SIFT_BIAS, ceil_div(32 * mask_tile_count(cut), SUPPORT_THREADS), cut));
+    if (needs_preparation(plan)) TRY(launch_preparation(stream, given, plan));
+    else if (counters && !p->backward) TRY(exa_launch_support(stream, CLEAR_COUNTER, 1, (const void *)&counters));
+    if (!params->row_blocks.rows) return EXA_OK;
     SupportKernel fill = p->type == EXA_FLOAT32  ? PREPROCESS_FLOAT32
                          : present(&p->out_rest) ? PREPROCESS_WITH_REST
                                                  : PREPROCESS;
-    return exa_launch_support(stream, fill, (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1, params);
+    Params told = *params;
+    told.schedule = plan->sweeps[0].schedule;
+    return exa_launch_support(stream, fill, (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1, &told);
 }
 
-static exa_status launch_decoding(Stream stream, const Variant *variant, const Arguments *a) {
-    const StreamKOrder *order = &a->params.stream_k.order;
-    int64_t ctas = (int64_t)order->teams * order->members;
-    TRY(launch_variant(stream, variant, ctas, a));
-    return exa_launch_support(stream, COMBINE, (order->splits ? 2 * ctas : 0) + sequence_auditors(&a->params.problem),
-                              &a->params);
-}
-
-static exa_status launch_sweep(Stream stream, const Plan *plan, const Sweep *sweep, const Arguments *a) {
-    TRY(launch_variant(stream, sweep->variant, sweep->ctas, a));
-    if (!sweep->schedule.split_bits) return EXA_OK;
-    Params params = plan->params;
-    params.schedule = sweep->schedule;
-    int64_t threads = exa_count_results(&params.problem, &params.schedule.order) / COMBINED_COLUMNS;
-    return exa_launch_support(stream, COMBINE_SPLITS, exa_striding_ctas(stream.gpu, threads), &params);
+static exa_status launch_combine(Stream stream, const Plan *plan) {
+    const Params *params = &plan->params;
+    const Problem *p = &params->problem;
+    Combining job = {*params, .pools = {plan->sweeps[0].partials,
+                                        params->dq_copies.count ? params->dq_copies : plan->sweeps[1].partials}};
+    uint32_t ctas = 0;
+    for (int i = 0; i < 2; i++) {
+        int64_t units = (int64_t)job.pools[i].count << combine_share_bits(&job.pools[i]);
+        job.ends[i] = ctas += (uint32_t)min64(units, (int64_t)COMBINING_CTAS * stream.gpu->sms);
+    }
+    if (!needs_preparation(plan))
+        ctas += (uint32_t)min64(ceil_div(auditing_threads(p), COMBINE_THREADS), AUDITING_CTAS);
+    return exa_launch_support(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, ctas, &job);
 }
 
 static exa_status give_report(const Gpu *gpu, Problem *p) {
@@ -100,22 +135,19 @@ static exa_status give_report(const Gpu *gpu, Problem *p) {
 
 exa_status exa_attend_on_gpu(Stream stream, const Problem *problem, void *workspace) {
     Plan plan;
-    Arguments decoding, sweeps[2], recount, bias;
     TRY(exa_plan_on_gpu(problem, stream.gpu, workspace, &plan));
+    const Problem *p = &plan.params.problem;
+    enum { KERNELS = 5 };
+    const Sweep *sweeps[KERNELS] = {&plan.recount, &plan.short_sequences, &plan.sweeps[0], &plan.sweeps[1],
+                                    &plan.bias_gradient};
+    Arguments arguments[KERNELS];
     TRY(give_report(stream.gpu, &plan.params.problem));
     TRY(exa_load_support(stream.gpu));
-    if (plan.decoding_variant) TRY(prepare_variant(stream.gpu, &plan, plan.decoding_variant, NULL, &decoding));
-    for (int i = 0; i < plan.sweep_count; i++)
-        TRY(prepare_variant(stream.gpu, &plan, plan.sweeps[i].variant, &plan.sweeps[i].schedule, &sweeps[i]));
-    if (plan.recount_variant) TRY(prepare_variant(stream.gpu, &plan, plan.recount_variant, NULL, &recount));
-    if (plan.bias_variant) TRY(prepare_variant(stream.gpu, &plan, plan.bias_variant, NULL, &bias));
+    for (int i = 0; i < KERNELS; i++) TRY(prepare_sweep(stream.gpu, &plan, sweeps[i], &arguments[i]));
 
-    const Problem *p = &plan.params.problem;
     TRY(launch_preparations(stream, problem, &plan));
-    if (plan.recount_variant) TRY(launch_variant(stream, plan.recount_variant, plan.recount_ctas, &recount));
-    if (plan.decoding_variant) TRY(launch_decoding(stream, plan.decoding_variant, &decoding));
-    for (int i = 0; i < plan.sweep_count; i++) TRY(launch_sweep(stream, &plan, &plan.sweeps[i], &sweeps[i]));
-    if (plan.bias_variant) TRY(launch_variant(stream, plan.bias_variant, min64(bias_tiles(p), INT32_MAX), &bias));
+    for (int i = 0; i < KERNELS; i++) TRY(launch_sweep(stream, sweeps[i], &arguments[i]));
+    TRY(launch_combine(stream, &plan));
     if (p->backward) TRY(exa_launch_support(stream, RESCUE_GRADIENTS, stream.gpu->sms, &plan.params));
     if (present(&p->d_sinks)) TRY(exa_launch_support(stream, SINK_GRADIENT, p->heads, &plan.params));
     return launch_copies(stream, &plan.after);

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "cuda/attend.h"
+#include "cuda/refusals.h"
 #include "cuda/reports.h"
 #include "explain/gpu.h"
 #include "kernels/params.h"
@@ -25,7 +26,9 @@ static exa_status on_gpu(int32_t device, Action *action, const void *job, const 
 }
 
 static exa_status queue_attention(Stream stream, const void *problem, const exa_context *context) {
-    return exa_attend_on_gpu(stream, problem, context->workspace);
+    Gpu rest;
+    TRY(exa_leave_spare(stream.gpu, context, &rest));
+    return exa_attend_on_gpu((Stream){&rest, stream.handle}, problem, context->workspace);
 }
 
 static exa_status attend(const Problem *problem, const exa_context *context) {

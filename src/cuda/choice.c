@@ -1,5 +1,7 @@
 #include "cuda/choice.h"
 
+#include "cuda/sweep.h"
+
 static Kind kind_of(const Params *params) {
     const Problem *p = &params->problem;
     bool caps = p->softcap != 0, drops = p->dropout_threshold;
@@ -11,45 +13,51 @@ static Kind kind_of(const Params *params) {
 
 // Whether each tile of keys has one scale. A packed sequence's tiles may start anywhere.
 static bool follows_tiles(const Problem *p, const Scales *scales) {
-    return !scales->view.stride[ROW] || (!p->packed && 1 << scales->shift >= EXA_MASK_TILE);
+    const int64_t *stride = scales->view.stride;
+    if (present(&p->page_table)) return !stride[BATCH] && !stride[ROW];
+    return !stride[ROW] || (!p->packed && 1 << scales->shift >= EXA_MASK_TILE);
 }
 
 static bool can_convert(const Variant *variant, const Params *params) {
     const Problem *p = &params->problem;
-    bool e4m3 = p->q.type == EXA_FLOAT8_E4M3 && p->k.type == EXA_FLOAT8_E4M3 && p->v.type == EXA_FLOAT8_E4M3;
-    if (variant->conversion == FP8_CONVERSION)
-        return e4m3 && follows_tiles(p, &p->k_scale) && follows_tiles(p, &p->v_scale);
+    if (variant->conversion >= FP8_SCORES)
+        return p->q.type == EXA_FLOAT8_E4M3 && p->k.type == EXA_FLOAT8_E4M3 &&
+               p->v.type == (variant->conversion == FP8_SCORES ? variant->type : EXA_FLOAT8_E4M3) &&
+               follows_tiles(p, &p->k_scale) && follows_tiles(p, &p->v_scale);
     if (variant->type != p->type) return false;
     if (variant->conversion == ANY_CONVERSION) return true;
-    if (p->q.type != p->type) return false;
-    if (variant->conversion == NO_CONVERSION) return p->k.type == p->type && p->v.type == p->type;
-    return is_eight_bit(p->k.type) && is_eight_bit(p->v.type) && p->head_size % 16 == 0;
+    if (variant->conversion == NO_CONVERSION)
+        return p->q.type == p->type && p->k.type == p->type && p->v.type == p->type;
+    return (p->q.type == p->type || p->q.type == EXA_FLOAT8_E4M3) && is_eight_bit(p->k.type) &&
+           is_eight_bit(p->v.type) && p->head_size % 16 == 0;
+}
+
+static bool can_address(const Variant *variant, const Problem *p) {
+    if (variant->addressing == BY_GATHER || !present(&p->page_table)) return true;
+    return variant->addressing == BY_TMA && variant->head_size % 64 == 0 && p->pages > 0 &&
+           rows_in_page_box(p, variant->tile_keys);
 }
 
 static bool can_load(const Variant *variant, const Params *params) {
     if (has_unaligned_rows(params)) return variant->conversion == ANY_CONVERSION && can_convert(variant, params);
-    return (variant->addressing == BY_GATHER || !present(&params->problem.page_table)) && can_convert(variant, params);
+    return can_address(variant, &params->problem) && can_convert(variant, params);
 }
 
 static bool serves(Kind offered, Kind needed) {
     return offered == needed || offered == GENERAL_KIND || (offered == MASKED_KIND && needed == PLAIN_KIND);
 }
 
-// In arbitrary units. A taller tile of queries runs faster, but wastes more at a sequence's end and a window's edges.
-static double estimate_time(const Problem *p, const Variant *variant, const Gpu *gpu) {
-    double height = variant->tile_queries, queries = (double)p->queries / (p->packed ? max32(p->batch, 1) : 1);
-    double keys = (double)p->keys / (p->packed ? max32(p->batch, 1) : 1);
-    double waves = ceil(queries / height) * p->batch * p->heads / gpu->sms;
-    if (is_windowed(p)) keys = fmin(keys - fmin(keys, queries) / 2, (double)(p->left + p->right)) + 2 * height;
-    return (is_windowed(p) ? fmax(waves, 1) : ceil(waves)) * keys * sqrt(height);
+// In arbitrary units. A taller tile of queries does more in a step's time.
+static float estimate_time(const Params *params, const Variant *variant, const Gpu *gpu) {
+    return exa_estimate_steps(params, variant, gpu) * sqrtf((float)variant->tile_queries);
 }
 
-static bool is_better(const Problem *p, const Variant *a, const Variant *b, const Gpu *gpu) {
+static bool is_better(const Params *params, const Variant *a, const Variant *b, const Gpu *gpu) {
     if (a->head_size != b->head_size) return a->head_size < b->head_size;
     if (a->addressing != b->addressing) return a->addressing < b->addressing;
     if (a->kind != b->kind) return a->kind < b->kind;
     if (a->shared_bytes != b->shared_bytes) return a->shared_bytes > b->shared_bytes;
-    return estimate_time(p, a, gpu) < estimate_time(p, b, gpu);
+    return estimate_time(params, a, gpu) < estimate_time(params, b, gpu);
 }
 
 int32_t exa_choose_family(const Problem *p, const Gpu *gpu) {
@@ -66,7 +74,7 @@ const Variant *exa_choose_variant(const Params *params, Pass pass, int32_t famil
         if (v->pass != pass || v->family != family || v->shared_bytes > gpu->shared_bytes) continue;
         if (v->head_size < p->head_size || value_size_of(v) < p->value_size) continue;
         if (!serves(v->kind, kind) || !can_load(v, params)) continue;
-        if (!best || is_better(p, v, best, gpu)) best = v;
+        if (!best || is_better(params, v, best, gpu)) best = v;
     }
     return best;
 }

@@ -1,12 +1,11 @@
 #include "cuda/decoding.h"
+
+#include "cuda/choice.h"
 #include "schedule/stream_k.h"
 
 enum {
-    // Up to here the forward kernel's tiles are so empty that one warpgroup on packed heads is faster.
-    FEW_QUERIES = 48,
-    THIN_LINES = 16,
-    FORWARD_TILE = 128,
-    LARGEST_TEAM = 8, // its heads of one token then fill 2 KB, which memory serves best
+    FEW_QUERIES = RANGED_QUERIES, // the most that decoding is ever considered for
+    LARGEST_TEAM = 8,             // its heads of one token then fill 2 KB, which memory serves best
     MOST_COST = INT32_MAX / 2,
 };
 
@@ -23,13 +22,54 @@ static bool may_be_mixed(const Problem *p) {
     return present(&p->q_lengths) && p->keys > p->queries;
 }
 
-static int32_t choose_most_queries(const Problem *p, const Gpu *gpu) {
-    // The decoding kernel splits keys by their real lengths, so it also takes a chunk too small to fill the GPU.
-    int64_t tiles =
-        p->heads * (p->packed ? p->batch + p->queries / FORWARD_TILE : p->batch * ceil_div(p->queries, FORWARD_TILE));
-    bool starved = 2 * tiles <= gpu->sms && p->max_keys / 4 >= p->queries && !p->batch_invariant;
-    if (p->head_size > LARGEST_HEAD || p->queries <= FEW_QUERIES || starved) return p->queries;
-    return may_be_mixed(p) ? FEW_QUERIES : 0;
+// What a tile takes for a key, if an SM's share of memory takes 1 for a key of 16 bits.
+static float time_of_tile(const Problem *p, const Variant *variant) {
+    bool has_bytes = is_eight_bit(p->k.type) || is_eight_bit(p->v.type);
+    if (variant->pass == DECODE_THIN_PASS) return has_bytes ? 0.5F : 0.35F;
+    if (variant->addressing != BY_GATHER) return variant->conversion >= FP8_SCORES ? 0.45F : 0.49F;
+    return (has_bytes ? 1.2F : 0.45F) + (variant->pass == FORWARD_PASS ? 0.3F : 0);
+}
+
+// Likewise for all tiles of a key head. Where memory bounds several variants, fewer tiles win.
+static float time_of_sequence(const Params *params, const Variant *variant, int64_t queries) {
+    const Problem *p = &params->problem;
+    if (!variant) return INFINITY;
+    int64_t rows = variant->pass != FORWARD_PASS ? 1 : exa_can_pack(params) ? FRAGMENT_LINES : variant->tile_queries;
+    float tiles = (float)ceil_div(round_up(queries, rows) * params->group, variant->tile_queries);
+    float memory = (float)(type_bytes(p->k.type) + type_bytes(p->v.type)) / 4;
+    return fmaxf(tiles * time_of_tile(p, variant), memory) + tiles / 128;
+}
+
+// Packed sequences are probably all equal, or else single tokens beside a few chunks.
+static bool seems_uniform(const Problem *p) {
+    return p->packed ? p->queries % p->batch == 0 && p->queries / p->batch <= FEW_QUERIES : p->queries <= FEW_QUERIES;
+}
+
+static int32_t usual_queries(const Problem *p) {
+    if (!may_be_mixed(p) && !p->packed) return p->queries;
+    return seems_uniform(p) ? p->queries / (p->packed ? p->batch : 1) : 1;
+}
+
+static const Variant *choose_decoding_variant(const Params *params, int32_t family, const Gpu *gpu) {
+    const Problem *p = &params->problem;
+    const Variant *wide = exa_choose_variant(params, DECODE_PASS, family, gpu);
+    const Variant *thin = p->batch_invariant ? NULL : exa_choose_variant(params, DECODE_THIN_PASS, family, gpu);
+    int32_t queries = usual_queries(p);
+    return time_of_sequence(params, thin, queries) <= time_of_sequence(params, wide, queries) ? thin : wide;
+}
+
+// A tie goes to the decoding kernel, which needs no planner, unless there are chunks for the tiled one anyway. Under
+// batch invariance only the latter splits tiles.
+static int32_t choose_most_queries(const Params *params, const Variant *decoding, const Variant *tiled) {
+    const Problem *p = &params->problem;
+    if (p->head_size > LARGEST_HEAD) return p->queries;
+    if (p->batch_invariant && exa_can_pack(params)) return 0;
+    int32_t most = usual_queries(p) - 1, limit = min32(p->queries, FEW_QUERIES);
+    float margin = seems_uniform(p) ? 1 : LEAST_GAIN;
+    if (time_of_sequence(params, decoding, most + 1) > margin * time_of_sequence(params, tiled, most + 1)) return 0;
+    while (most < limit && time_of_sequence(params, decoding, most + 1) <= time_of_sequence(params, tiled, most + 1))
+        most++;
+    return most;
 }
 
 static int32_t choose_members(const Params *params, int32_t tile_rows, int32_t ctas) {
@@ -39,22 +79,13 @@ static int32_t choose_members(const Params *params, int32_t tile_rows, int32_t c
     return members;
 }
 
-static bool suits_thin_tiles(const Params *params) {
+void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, const Gpu *gpu, Arena *arena,
+                       Sweep *sweep) {
     const Problem *p = &params->problem;
-    if (p->batch_invariant) return false;
-    // Packed sequences are probably all equal, or else single tokens beside a few chunks.
-    bool equal = p->queries % p->batch == 0 && p->queries / p->batch <= FEW_QUERIES;
-    int64_t queries = !p->packed ? p->queries : equal ? p->queries / p->batch : 1;
-    return queries * params->group <= THIN_LINES;
-}
-
-const Variant *exa_plan_decoding(Params *params, int32_t family, const Gpu *gpu, Arena *arena) {
-    const Problem *p = &params->problem;
-    int32_t most_queries = p->batch ? choose_most_queries(p, gpu) : 0;
-    if (most_queries == 0) return NULL;
-    bool thin = most_queries <= max32(FEW_QUERIES, p->packed ? p->batch : 0) && suits_thin_tiles(params);
-    const Variant *variant = thin ? exa_choose_variant(params, DECODE_THIN_PASS, family, gpu) : NULL;
-    if (!variant) variant = exa_choose_variant(params, DECODE_PASS, family, gpu);
+    if (p->batch == 0 || (p->queries > FEW_QUERIES && !may_be_mixed(p) && p->head_size <= LARGEST_HEAD)) return;
+    const Variant *variant = choose_decoding_variant(params, family, gpu);
+    int32_t most_queries = variant ? choose_most_queries(params, variant, tiled) : 0;
+    if (most_queries == 0) return;
     int32_t ctas = gpu->sms * variant->residents;
     StreamKOrder order = {variant->tile_queries, variant->tile_keys, params->group, .most_queries = most_queries};
     double lines = (double)order.most_queries * params->group;
@@ -63,16 +94,21 @@ const Variant *exa_plan_decoding(Params *params, int32_t family, const Gpu *gpu,
     int64_t cost = ceil_div(p->max_keys, order.tile_keys) + TILE_COST;
     order.members = choose_members(params, order.tile_rows, ctas);
     double most_cost = tiles * p->kv_heads / order.members * (double)cost;
-    if (most_cost > MOST_COST || tiles * p->kv_heads * order.tile_rows > MOST_COST) return NULL;
+    if (most_cost > MOST_COST || tiles * p->kv_heads * order.tile_rows > MOST_COST) return;
 
     order.splits = !p->batch_invariant && cost > SHORTEST_RUN + TILE_COST;
     order.teams = (int32_t)fmin(floor((double)ctas / order.members), ceil(most_cost / SHORTEST_RUN));
-    StreamK *stream_k = &params->stream_k;
-    stream_k->order = order, stream_k->rows = (int32_t)fmin(lines, order.tile_rows);
-    if (!order.splits) return variant;
-    int64_t rooms = 2 * (int64_t)ctas;
-    stream_k->partials = take(arena, rooms, sizeof(Partial));
-    stream_k->statistics = take(arena, rooms * stream_k->rows, 2 * sizeof(float));
-    stream_k->sums = take(arena, rooms * stream_k->rows * p->value_size, sizeof(float));
-    return variant;
+    params->stream_k = order;
+    sweep->variant = variant, sweep->grid = (int64_t)order.teams * order.members;
+    if (!order.splits) return;
+    sweep->partials = (Partials){OF_OUT,
+                                 2 * (int32_t)sweep->grid,
+                                 (int32_t)fmin(lines, order.tile_rows),
+                                 p->value_size,
+                                 .pack = params->group,
+                                 .height = 1,
+                                 .stride = 2 * order.members,
+                                 .skew = 1,
+                                 .wrap = -1};
+    exa_take_partials(&sweep->partials, arena);
 }

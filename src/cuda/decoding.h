@@ -2,13 +2,13 @@
 #ifndef EXA_CUDA_DECODING_H
 #define EXA_CUDA_DECODING_H
 
-#include "core/arena.h"
-#include "cuda/choice.h"
+#include "cuda/sweep.h"
 
 // Whether K and V are a cache, which may be far larger than what the call reads of it.
 bool exa_reads_cache(const Problem *p);
 
-// Fills work->runs and returns the variant, or NULL if all sequences are left to the forward kernel.
-const Variant *exa_plan_decoding(Params *params, int32_t family, const Gpu *gpu, Arena *arena);
+// Fills params->stream_k and the sweep, unless all sequences are left to the `tiled` variant, which may be NULL.
+void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, const Gpu *gpu, Arena *arena,
+                       Sweep *sweep);
 
 #endif

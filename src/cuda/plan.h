@@ -2,31 +2,21 @@
 #ifndef EXA_CUDA_PLAN_H
 #define EXA_CUDA_PLAN_H
 
-#include "cuda/gpu.h"
 #include "cuda/staging.h"
-#include "kernels/table.h"
-
-// One run of a kernel over all tiles. A portable one has a CTA for each.
-typedef struct {
-    const Variant *variant;
-    Schedule schedule;
-    int32_t ctas;
-} Sweep;
+#include "cuda/sweep.h"
 
 // The fields stand in the order in which their kernels run.
 typedef struct {
     Copies before;
-    MaskCut cut;    // if the caller gave a dense mask
-    bool schedules; // a kernel must make the schedules ready
-    bool ragged;    // lengths differ, and some rows may be unused
+    MaskCut cut; // of a dense mask, or of a bias that may hide whole tiles
+    int32_t span_shape[3];
+    int64_t key_span_words;
     Params params;
     int32_t family;
-    const Variant *recount_variant;
-    int32_t recount_ctas;
-    const Variant *decoding_variant; // if some sequences may have few queries
-    Sweep sweeps[2];
-    int32_t sweep_count;
-    const Variant *bias_variant;
+    Sweep recount;
+    Sweep short_sequences;
+    Sweep sweeps[2]; // forward: the tiled kernel and the decoding kernel; backward: the one for keys, and that for dQ
+    Sweep bias_gradient;
     Copies after;
     size_t workspace_size;
 } Plan;

@@ -21,3 +21,12 @@ exa_status exa_check_gpu_limits(const Problem *p) {
                         MOST_WORK_TILES, BIAS_TILE);
     return EXA_OK;
 }
+
+exa_status exa_leave_spare(const Gpu *gpu, const exa_context *context, Gpu *rest) {
+    int64_t spare = context->spare_multiprocessors;
+    if (spare < 0 || spare >= gpu->sms)
+        return exa_fail(EXA_INVALID_VALUE, "spare_multiprocessors is %lld, but must be from 0 to %d on this GPU",
+                        (long long)spare, gpu->sms - 1);
+    *rest = *gpu, rest->sms -= (int32_t)spare;
+    return EXA_OK;
+}

@@ -24,6 +24,7 @@ Shape exa_query_shape(const Problem *p, int32_t columns) {
 }
 
 Shape exa_key_shape(const Problem *p, int32_t columns) {
+    if (present(&p->page_table)) return (Shape){p->pages, p->kv_heads, p->page_size, columns};
     return (Shape){p->packed ? 1 : p->batch, p->kv_heads, p->keys, columns};
 }
 
@@ -50,7 +51,7 @@ static void stage_input(View *view, int32_t type, Shape shape, Arena *arena, Cop
                                              shape.heads,
                                              shape.rows,
                                              shape.columns,
-                                             (int32_t)round_up(shape.columns, COLUMN_MULTIPLE)};
+                                             .to_columns = (int32_t)round_up(shape.columns, COLUMN_MULTIPLE)};
     *view = copy;
 }
 
@@ -58,7 +59,7 @@ static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
     if (is_addressable(view, shape.columns)) return;
     View copy = exa_take_view(arena, view->type, shape);
     after->copies[after->count++] =
-        (Copy){copy, *view, shape.batch, shape.heads, shape.rows, shape.columns, shape.columns};
+        (Copy){copy, *view, shape.batch, shape.heads, shape.rows, shape.columns, .to_columns = shape.columns};
     *view = copy;
 }
 
@@ -96,6 +97,17 @@ void exa_stage_tensors(Params *params, Arena *arena, Copies *before, Copies *aft
     }
     p->head_size = (int32_t)round_up(p->head_size, COLUMN_MULTIPLE);
     p->value_size = (int32_t)round_up(p->value_size, COLUMN_MULTIPLE);
+}
+
+void exa_widen_values(Problem *p, Arena *arena, Copies *before) {
+    stage_input(&p->v, EXA_FLOAT16, exa_key_shape(p, p->value_size), arena, before);
+}
+
+void exa_stage_terms(View *view, Shape shape, int32_t terms, Arena *arena, Copies *after) {
+    View all = exa_take_view(arena, EXA_FLOAT32, (Shape){shape.batch * terms, shape.heads, shape.rows, shape.columns});
+    after->copies[after->count++] =
+        (Copy){all, *view, shape.batch, shape.heads, shape.rows, shape.columns, shape.columns, terms - 1};
+    *view = all;
 }
 
 void exa_add_zeroing(Copies *copies, const View *view, Shape shape) {

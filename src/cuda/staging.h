@@ -25,6 +25,12 @@ View exa_take_view(Arena *arena, int32_t type, Shape shape);
 // A cache stays where it is.
 void exa_stage_tensors(Params *params, Arena *arena, Copies *before, Copies *after);
 
+// Replaces e4m3 values, which are no cache, with float16 ones.
+void exa_widen_values(Problem *p, Arena *arena, Copies *before);
+
+// Points an output at so many float32 terms of it, one after the other along BATCH, which a copy adds up.
+void exa_stage_terms(View *view, Shape shape, int32_t terms, Arena *arena, Copies *after);
+
 // Adds a copy that fills a tensor with zeros, if it is present.
 void exa_add_zeroing(Copies *copies, const View *view, Shape shape);
 

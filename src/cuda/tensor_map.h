@@ -6,9 +6,13 @@
 #include "cuda/staging.h"
 #include "kernels/arguments.h"
 
+typedef struct {
+    int32_t rows, heads;
+} Box;
+
 // The view is addressable. The map has 16-bit elements, so two columns of 8 bits make one.
-exa_status exa_encode_map(TensorMap *map, const View *view, Shape shape, int32_t box_rows);
+exa_status exa_encode_map(TensorMap *map, const View *view, Shape shape, Box box);
 // `narrow` is the width of its narrow boxes, or 0.
-exa_status exa_encode_input(InputMap *input, const View *view, Shape shape, int32_t box_rows, int32_t narrow);
+exa_status exa_encode_input(InputMap *input, const View *view, Shape shape, Box box, int32_t narrow);
 
 #endif

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "cuda/plan.h"
-#include "cuda/splits.h"
+#include "cuda/refusals.h"
 #include "explain/traffic.h"
 #include "schedule/stream_k.h"
 
@@ -28,21 +28,22 @@ static const NamedGpu named_gpus[] = {
 };
 
 // Leaves the bandwidth alone unless the GPU is named.
-static exa_status find_gpu(const Problem *p, const char *name, const Gpu **gpu, double *bandwidth) {
-    if (!name) return exa_find_gpu(p->device, gpu);
-    for (size_t i = 0; i < sizeof named_gpus / sizeof *named_gpus; i++) {
-        *gpu = &named_gpus[i].gpu, *bandwidth = named_gpus[i].bandwidth;
-        if (strcmp(name, named_gpus[i].name) == 0) return EXA_OK;
-    }
-    return exa_fail(EXA_INVALID_VALUE, "device_name is \"%.40s\", but must be h100, h200 or cpu", name);
+static exa_status find_gpu(const Problem *p, const exa_context *context, Gpu *gpu, double *bandwidth) {
+    const char *name = context->device_name;
+    const Gpu *found = NULL;
+    if (!name) TRY(exa_find_gpu(p->device, &found));
+    for (size_t i = 0; name && i < sizeof named_gpus / sizeof *named_gpus; i++)
+        if (strcmp(name, named_gpus[i].name) == 0) found = &named_gpus[i].gpu, *bandwidth = named_gpus[i].bandwidth;
+    if (!found) return exa_fail(EXA_INVALID_VALUE, "device_name is \"%.40s\", but must be h100, h200 or cpu", name);
+    return exa_leave_spare(found, context, gpu);
 }
 
 exa_status exa_size_gpu_workspace(const Problem *problem, const exa_context *context, size_t *bytes) {
-    const Gpu *gpu = NULL;
+    Gpu gpu;
     double unused = 0;
     Plan plan;
-    TRY(find_gpu(problem, context->device_name, &gpu, &unused));
-    TRY(exa_plan_on_gpu(problem, gpu, NULL, &plan));
+    TRY(find_gpu(problem, context, &gpu, &unused));
+    TRY(exa_plan_on_gpu(problem, &gpu, NULL, &plan));
     *bytes = plan.workspace_size;
     return EXA_OK;
 }
@@ -79,17 +80,19 @@ static double count_operations(const Problem *p, const Variant *variant, int32_t
     return 2.0 * (columns + makes_dq * variant->head_size) * tile_rows;
 }
 
+static double partial_bytes(const Partials *all) { return (double)all->lines * all->columns * sizeof(float); }
+
 static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, const Gpu *gpu) {
     const Problem *p = &plan->params.problem;
     const Variant *variant = sweep->variant;
     const TileOrder *order = &sweep->schedule.order;
     double group = plan->params.group;
-    int32_t section = planes_in_section(order, p->batch * order->heads, streamed_rows(order, &account->sequence));
-    int32_t workers = min32(sweep->ctas, gpu->sms * variant->residents);
+    int32_t section = planes_in_section(order, p->batch * order->planes, streamed_rows(order, &account->sequence));
+    int32_t workers = (int32_t)min64(sweep->grid, sweep->schedule.ctas);
     Traversal traversal = {.tiles_keys = order->tiles_keys,
-                           .tile_tokens = order->tile_rows,
+                           .tile_tokens = max32(order->tile_rows / order->pack, 1),
                            .step_tokens = order->tiles_keys ? variant->tile_queries : variant->tile_keys,
-                           .readers = order->tiles_keys ? 1 : group,
+                           .readers = order->tiles_keys ? 1 : group / order->pack,
                            .operations =
                                (order->tiles_keys ? group : 1) * count_operations(p, variant, order->tile_rows),
                            .load_bytes = order->tiles_keys ? group * account->query_bytes : account->key_bytes,
@@ -102,58 +105,62 @@ static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, 
     if (variant->pass == BACKWARD_QUERIES_PASS)
         traversal.loads_again = true, traversal.tile_bytes = group * account->query_bytes;
     exa_count_traversal(account, &traversal);
-    if (!sweep->schedule.split_bits) return;
-    int64_t partials = (int64_t)1 << sweep->schedule.split_bits;
-    account->explanation->splits = max64(account->explanation->splits, partials);
-    exa_count_bytes(account, 2.0 * (double)(partials * exa_count_results(p, order)) * sizeof(float)); // both ways
+    Cut cut = exa_typical_cut(p, sweep);
+    Sequence s = account->sequence;
+    double partials = (double)partials_of(cut, load_of(order, &s, p->batch * order->planes));
+    account->explanation->splits = max64(account->explanation->splits, cut.splits);
+    exa_count_bytes(account, 2 * partials * partial_bytes(&sweep->partials)); // both ways
 }
 
 static void count_decoding(Account *account, const Plan *plan, const Gpu *gpu) {
     const Problem *p = &plan->params.problem;
-    const StreamKOrder *order = &plan->params.stream_k.order;
+    const StreamKOrder *order = &plan->params.stream_k;
     double ctas = (double)order->teams * order->members, readers = (double)ceil_div(order->group, order->tile_rows);
     exa_count_traversal(account,
                         &(Traversal){.tile_tokens = max32(order->tile_rows / order->group, 1),
                                      .step_tokens = order->tile_keys,
                                      .readers = readers,
-                                     .operations = count_operations(p, plan->decoding_variant, order->tile_rows),
+                                     .operations = count_operations(p, plan->sweeps[1].variant, order->tile_rows),
                                      .load_bytes = account->key_bytes,
                                      .workers = ctas,
                                      .units = fmin((double)p->batch * p->kv_heads, fmax(ctas / readers, 1)),
                                      .cache_bytes = (double)gpu->l2_bytes / L2_COPIES});
     if (!order->splits) return;
-    Bundles each = bundles_of(order, p->kv_heads, &account->sequence);
+    Bundles each = bundles_of(order, p->kv_heads, &account->sequence, keys_in_reach(p, &account->sequence, 0, false));
     account->explanation->splits = min64(ceil_div(order->teams, max64((int64_t)p->batch * each.bundles, 1)), each.cost);
-    // About one piece for each CTA is written, and read back before it leaves L2.
-    account->explanation->l2_bytes += 2 * ctas * plan->params.stream_k.rows * p->value_size * sizeof(float);
+    // About one partial for each CTA is written, and read back before it leaves L2.
+    account->explanation->l2_bytes += 2 * ctas * partial_bytes(&plan->sweeps[1].partials);
 }
 
 static void count_plan(Account *account, const Plan *plan, bool decodes, const Gpu *gpu) {
     const Problem *p = account->problem;
     count_copies(account, &plan->before), count_copies(account, &plan->after);
     if (decodes) count_decoding(account, plan, gpu);
-    for (int32_t i = 0; i < plan->sweep_count && !decodes; i++) count_sweep(account, plan, &plan->sweeps[i], gpu);
+    else if (!plan->params.short_rows) count_sweep(account, plan, &plan->sweeps[0], gpu);
+    if (p->backward && plan->sweeps[1].variant) count_sweep(account, plan, &plan->sweeps[1], gpu);
+    exa_count_bytes(account, 2 * plan->params.dq_copies.count * partial_bytes(&plan->params.dq_copies));
     // The kernel that fills the row blocks reads d_out before the sweep does.
     double rows = (double)p->batch * p->heads * account->sequence.queries;
     if (p->backward) exa_count_bytes(account, rows * p->value_size * type_bytes(p->type));
 }
 
 exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context, exa_explanation *explanation) {
-    const Gpu *gpu = NULL;
+    Gpu found, *gpu = &found;
     Rates rates = {.l2_bytes = CYCLES * L2_BYTES_PER_CYCLE};
     Plan plan;
-    TRY(find_gpu(problem, context->device_name, &gpu, &rates.memory_bytes));
+    TRY(find_gpu(problem, context, gpu, &rates.memory_bytes));
     if (!context->device_name) TRY(exa_read_bandwidth(gpu, &rates.memory_bytes));
     TRY(exa_plan_on_gpu(problem, gpu, NULL, &plan));
     rates.operations = CYCLES * OPERATIONS_PER_CYCLE * gpu->sms;
 
     Account account = exa_open_account(problem, explanation);
-    bool decodes = plan.decoding_variant && account.sequence.queries <= plan.params.stream_k.order.most_queries;
-    const Variant *variant = decodes ? plan.decoding_variant : plan.sweeps[0].variant;
+    bool decodes = plan.params.stream_k.teams && account.sequence.queries <= plan.params.stream_k.most_queries;
+    bool is_short = plan.params.short_rows;
+    const Variant *variant = is_short ? plan.short_sequences.variant : plan.sweeps[decodes].variant;
     if (variant) {
         (void)snprintf(explanation->kernel, sizeof explanation->kernel, "%s", variant->name);
         explanation->tile_queries = variant->tile_queries, explanation->tile_keys = variant->tile_keys;
-        if (variant->conversion == FP8_CONVERSION) rates.operations *= 4.0 / 3; // the first product runs twice as fast
+        if (variant->conversion >= FP8_SCORES) rates.operations *= 4.0 / 3; // the first product runs twice as fast
         if (variant->type == EXA_FLOAT32) rates.operations /= 6; // three products in TF32, each at half the rate
     }
     if (variant && explanation->operations > 0) count_plan(&account, &plan, decodes, gpu);

@@ -16,19 +16,6 @@ static bool depends_on_values(const Problem *p) {
            present(&p->key_start) || present(&p->key_end) || present(&p->mask) || present(&p->tile_mask.tiles);
 }
 
-static Sequence typical_sequence(const Problem *p) {
-    Problem plain = {.queries = p->queries,
-                     .keys = p->keys,
-                     .max_keys = p->max_keys,
-                     .has_offset = p->has_offset,
-                     .offset = p->offset,
-                     .left = p->left,
-                     .right = p->right};
-    if (p->packed) plain.queries = (int32_t)ceil_div(p->queries, max32(p->batch, 1));
-    if (present(&p->cu_seqlens_k)) plain.keys = (int32_t)ceil_div(p->keys, max32(p->batch, 1));
-    return sequence_at(&plain, 0);
-}
-
 // The sum of clamp(i, 0, most) over all i below `end`.
 static double sum_of_clamped(double end, double most) {
     double rising = fmin(fmax(end, 0), most);

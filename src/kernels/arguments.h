@@ -25,6 +25,7 @@ typedef struct {
 typedef struct {
     TensorMap map;
     CUtensorMap narrow; // the same with narrower boxes, if the variant has use for it
+    int32_t box_lines;  // rows times heads
     bool in_sectors;    // every row starts at a multiple of 32 bytes
 } InputMap;
 

@@ -5,9 +5,10 @@
 #include "schedule/tiles.h"
 
 enum {
-    COLUMN_MULTIPLE = 8, // kernels move rows in pieces of 16 bytes
+    COLUMN_MULTIPLE = 8, // kernels move rows in chunks of 16 bytes
     HOPPER_SHARED_BYTES = 227 * 1024,
     BIAS_TILE = 64,
+    SHORT_ROWS = 64,    // the most queries and keys that the short kernels take
     LARGEST_HEAD = 256, // of the Hopper kernels, but for a few forward ones
     MLA_KEYS = 576,
     WIDEST_VALUES = 512, // of those
@@ -20,6 +21,8 @@ typedef enum {
     FORWARD_PASS,
     DECODE_PASS,
     DECODE_THIN_PASS,
+    SHORT_FORWARD_PASS,
+    SHORT_BACKWARD_PASS,
     BACKWARD_FUSED_PASS,
     BACKWARD_KEYS_PASS,
     BACKWARD_QUERIES_PASS,
@@ -30,19 +33,61 @@ typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, GENERAL_KIND 
 
 // A loader has two axes; variants.cmake explains them.
 typedef enum { BY_TMA, BY_STRIDE, BY_GATHER } Addressing;
-typedef enum { NO_CONVERSION, ANY_CONVERSION, BYTE_CONVERSION, FP8_CONVERSION } Conversion;
+typedef enum { NO_CONVERSION, ANY_CONVERSION, BYTE_CONVERSION, FP8_SCORES, FP8_CONVERSION } Conversion;
+
+// Of the tiles of a sequence, or of a whole call without lengths, the last ones may be split.
+typedef struct {
+    int32_t whole, splits; // tiles that are not, and into how many each other one is
+    int32_t first_partial;
+} Cut;
+
+typedef struct __attribute__((aligned(16))) {
+    Sequence sequence;
+    int32_t batch, first_claim;
+    Cut cut;
+} RankedSequence;
+
+// Where lengths differ, the planner kernel ranks the sequences in two queues: those that arithmetic bounds, and those
+// that memory does. Some CTAs start on each, so that both kinds of work run together.
+typedef struct {
+    int32_t ends[2];    // of the queues' claims
+    int32_t first_ctas; // that start on the first
+    int32_t partials;   // in use
+} Ranking;
 
 typedef struct {
     TileOrder order;
-    uint32_t *counter; // of claims; NULL where CTAs just stride over tiles of equal cost
-    // Where lengths differ: the sequences, longest first, and for each the number of tiles per head before it.
-    int32_t *sequences, *tiles_before;
-    int32_t tiles, section; // where they do not: tiles per plane, and planes per section
-    int32_t split_bits;     // a claim's lowest bits name the part
-    // If there are parts, their results in float32, with a head for each part of a head. These are dK and dV; or dQ; or
-    // the weighted values and each row's reference and sum.
-    View partials[2];
+    int32_t ctas;       // that are resident together
+    bool has_queues;    // if not, all sequences are in the first
+    uint32_t *counters; // of claims, one for each queue; NULL if each CTA takes one work tile
+    Ranking *ranking;   // NULL without lengths
+    RankedSequence *ranked;
+    int32_t tiles, section, claims; // without lengths: tiles in a plane, planes in a section, and all work tiles
+    Cut cut;
 } Schedule;
+
+// What one split of a tile has summed, in float32.
+typedef struct __attribute__((aligned(16))) {
+    int32_t batch, plane;
+    int32_t start, rows; // of the sequence: its first row in the tensor, and how many it has
+    int32_t first;       // line or key of the tile
+    int32_t first_partial;
+    int32_t split, splits; // no splits in a partial that is unused
+} Partial;
+
+typedef enum { OF_OUT, OF_DQ, OF_DK_AND_DV } Summed;
+
+// A pool of them, which the combine kernel turns into results.
+typedef struct {
+    Summed summed;
+    int32_t count, lines, columns; // that there is room for, and of each; a line of dV follows that of dK
+    int32_t pack, height;          // see locate_line
+    int32_t stride, skew, wrap;    // see partial_of_split
+    Partial *records;
+    float *statistics; // of the output: for each line, its softmax's reference and sum
+    float *values;
+    const int32_t *used; // NULL if all records are written
+} Partials;
 
 // What a backward call's kernels tell one another. The first clears it.
 typedef struct {
@@ -52,36 +97,24 @@ typedef struct {
     unsigned long long rescues_claimed, rescues_done;
 } Signals;
 
-// The backward pass's scratch, by row block: a block of `rows` queries of one head. One more row block, the last, holds
-// no rows.
+// The backward pass's scratch, by row block. One more, the last, holds no rows.
 typedef struct {
     int32_t rows, row_blocks_per_head;
     Signals *signals;
     // `rows` LSEs, in base 2 unless the call is float32; then `rows` deltas, times the gain. A coarse LSE is NaN here
     // until its row is counted again. If no kernel does that, the NaN makes sure that the row is rescued.
     float *statistics;
-    float *dq_sums;         // fused schedule only
-    uint32_t *semaphores;   // likewise; for each half of a row block's sums, 1 + the key tile that added last
+    float *dq_sums;       // fused schedule only
+    uint32_t *semaphores; // likewise; for each half of a row block's sums, 1 + the key tile that added last
+    int32_t copies;       // of those sums, a power of two. Key tile t adds to copy t % copies, which shortens the waits
+    int32_t sums_per_head;  // see sums_of_block
     Reach *reaches;         // under key ranges or a mask
     uint32_t *contributors; // under a mask: a bit for each tile of EXA_MASK_TILE keys
     int32_t contributor_words;
+    // In long sequences with key ranges or a mask, for each EXA_MASK_TILE keys: the row blocks that may see them, as
+    // their end and as INT32_MAX less their start.
+    int32_t *key_spans;
 } RowBlocks;
-
-// A piece of a tile whose keys were split.
-typedef struct {
-    int32_t batch, kv_head, q_start;
-    int32_t first, lines;  // of the tile, counted through the group's heads and then the tokens
-    int32_t first_partial; // that of the tile's first piece
-    int32_t rank, count;   // among the tile's pieces; the count is 0 in a room that is unused
-} Partial;
-
-typedef struct {
-    StreamKOrder order;
-    int32_t rows; // that a room holds
-    Partial *partials;
-    float *statistics; // for each row of each room, its softmax's reference and sum
-    float *sums;       // and its weighted values
-} StreamK;
 
 // Softmax reads scores in some unit, which saves a multiplication where nothing is added to them.
 typedef struct {
@@ -98,18 +131,29 @@ typedef struct {
 // moved, so its rows may be unaligned: at any address, with any stride and of any size.
 typedef struct {
     Problem problem;
-    int32_t group; // query heads for each key head
+    int32_t group;       // query heads for each key head
+    bool has_block_mask; // the problem's tile mask is the caller's
     Scoring scoring;
     Schedule schedule;
     RowBlocks row_blocks;
-    StreamK stream_k;
-    int32_t unaligned_columns[2]; // of K and of V: the head size as given, or 0 if the rows are not unaligned
+    StreamKOrder stream_k;
+    int32_t short_rows; // sequences of up to so many go to a short kernel: 0, 16, 32 or 64
+    Partials partials;
+    Partials dq_copies;  // if there are several
+    View mask_spans;     // of a wide mask: for each row of tiles, the first that is not empty, and the end of the last
+    int32_t bias_slices; // of the broadcast axes; if several, each sums into a batch of its own in d_bias
+    int32_t unaligned_columns[2]; // of K and of V: the head size as given, or 0 if the rows are aligned
 } Params;
 
 SHARED bool is_windowed(const Problem *p) { return p->left != OPEN_WINDOW || p->right != OPEN_WINDOW; }
 
 SHARED bool has_unaligned_rows(const Params *params) {
     return params->unaligned_columns[0] || params->unaligned_columns[1];
+}
+
+// TMA loads pages in boxes of so many rows, or 0 if it cannot: the swizzle repeats after eight.
+SHARED int32_t rows_in_page_box(const Problem *p, int32_t tile_keys) {
+    return p->page_size % 8 ? 0 : min32(p->page_size & -p->page_size, tile_keys);
 }
 
 SHARED bool has_row_lists(const Problem *p) {

@@ -18,12 +18,13 @@ set(default_switches
     WRITERS=2      # warps that add dQ to its sums
     READS_EARLY=0  # a fused backward step reads statistics and awaits dS before their use, as products slow shared memory
     TILES=4        # of 64 rows in shared memory, in a kernel without a pipeline
-    # How rows are found. BY_TMA: through a tensor map. BY_STRIDE: evenly spaced, by cp.async. BY_GATHER: lanes look up
+    # How rows are found. BY_TMA: through a tensor map, which in the forward pass may be that of a pool of pages.
+    # BY_STRIDE: evenly spaced, by cp.async. BY_GATHER: lanes look up
     # each row, so it may lie in any page.
     ADDRESSING=BY_TMA
     # How they are converted. ANY_CONVERSION: loading warps dequantize whatever has 8 bits. BYTE_CONVERSION: 8-bit K and V
-    # become float16 in registers. FP8_CONVERSION: e4m3 Q and K go to the tensor cores as they are, and warps dequantize V;
-    # such a row is built once.
+    # become float16 in registers. FP8_SCORES: e4m3 Q and K go to the tensor cores as they are, and V has the row's type.
+    # FP8_CONVERSION: likewise, but warps widen an e4m3 V; such a row is built once.
     CONVERSION=NO_CONVERSION
 )
 
@@ -80,7 +81,7 @@ variant(backward_fused 128 general 64 128 Q_STAGES=2)
 variant(backward_keys 256 general 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0)
 variant(backward_queries 256 general 128 64 V_STAGES=1)
 
-# Paged and 8-bit caches. The loading warps take the registers that Q had.
+# Tiny pages, and caches that must be widened. The loading warps take the registers that Q had.
 variant(forward 64 masked 128 128 ${gathers} LATE_GUARD=1 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
 variant(forward 128 masked 128 128 ${gathers} LATE_GUARD=1 K_STAGES=3)
 variant(forward 256 masked 128 64 ${gathers})
@@ -111,9 +112,20 @@ endforeach()
 variant(forward 64 masked 128 128 CONVERSION=FP8_CONVERSION LATE_GUARD=1 HELD_K_STEPS=2 K_STAGES=3 V_STAGES=3 PING_PONG=0)
 variant(forward 128 masked 128 128 CONVERSION=FP8_CONVERSION LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 PING_PONG=0)
 variant(forward 256 masked 128 64 CONVERSION=FP8_CONVERSION V_STAGES=3)
+variant(forward 64 masked 128 128 CONVERSION=FP8_SCORES LATE_GUARD=1 HELD_K_STEPS=2 K_STAGES=4 V_STAGES=4 PING_PONG=0)
+variant(forward 128 masked 128 128 CONVERSION=FP8_SCORES LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+variant(forward 256 masked 128 64 CONVERSION=FP8_SCORES LATE_GUARD=1 K_STAGES=3 V_STAGES=3)
 
 # One warpgroup and no pipeline, so that several blocks share an SM.
 foreach(size 64 128 256)
     variant(bias_gradient ${size} general 64 64 WARPGROUPS=0)
     variant(recount ${size} general 64 64 WARPGROUPS=0)
 endforeach()
+# Likewise, with mma.sync. They hold as many CTAs as their registers allow.
+set(short general 64 64 WARPGROUPS=0 ADDRESSING=BY_STRIDE)
+variant(short_forward 32 ${short} TILES=3 RESIDENTS=5)
+variant(short_forward 64 ${short} TILES=3 RESIDENTS=5)
+variant(short_forward 128 ${short} TILES=3 RESIDENTS=4)
+variant(short_backward 32 ${short} TILES=6 RESIDENTS=3)
+variant(short_backward 64 ${short} TILES=6 RESIDENTS=3)
+variant(short_backward 128 ${short} TILES=5 RESIDENTS=2)

@@ -1,16 +1,17 @@
-// How a GPU's CTAs share the keys of sequences with few queries.
+// Stream-K: how a GPU's CTAs share the keys of sequences with few queries. It needs no kernel before it.
 //
 // A tile holds rows of all the heads of a group. A team of CTAs takes a bundle of tiles, one each, and walks the same
 // keys together, which suits memory. All bundles are laid end to end, each as long as its cost, and that line is cut
-// into equal runs, one for each team. A run can thus hold only two pieces of bundles: one at each end.
+// into equal runs, one for each team. A run can thus hold only two splits of bundles: one at each end.
 #ifndef EXA_SCHEDULE_STREAM_K_H
 #define EXA_SCHEDULE_STREAM_K_H
 
-#include "schedule/tiles.h"
+#include "schedule/steps.h"
 
 enum {
-    TILE_COST = 1,    // in blocks of keys; it comes first in a bundle
-    SHORTEST_RUN = 2, // shorter ones would cost more to combine than they save
+    TILE_COST = 1,       // in blocks of keys; it comes first in a bundle
+    SHORTEST_RUN = 2,    // shorter ones would cost more to combine than they save
+    RANGED_QUERIES = 48, // up to so many, the rows' key ranges count towards the cost
 };
 
 typedef struct {
@@ -19,13 +20,24 @@ typedef struct {
     Range blocks;
 } Bundles;
 
-SHARED Bundles bundles_of(const StreamKOrder *order, int32_t kv_heads, const Sequence *s) {
+// One thread finds them.
+SHARED Range keys_in_reach(const Problem *p, const Sequence *s, int32_t batch, bool row_lists) {
+    Range rows = {0, s->queries}, any = {INT32_MAX, 0};
+    if (!row_lists || s->queries > RANGED_QUERIES || (!present(&p->key_start) && !present(&p->key_end)))
+        return keys_of_any(s, rows);
+    ROLLED_FOR (int32_t row = 0; row < s->queries; row++) {
+        Range keys = keys_of_row(p, s, batch, row);
+        if (keys.begin < keys.end) any.begin = min32(any.begin, keys.begin), any.end = max32(any.end, keys.end);
+    }
+    return any;
+}
+
+SHARED Bundles bundles_of(const StreamKOrder *order, int32_t kv_heads, const Sequence *s, Range keys) {
     Bundles all = {0, 0, TILE_COST, {0, 0}};
-    Range rows = {0, s->queries};
     if (s->queries == 0 || s->queries > order->most_queries) return all;
     all.tiles = ((uint32_t)s->queries * order->group + order->tile_rows - 1) / order->tile_rows;
     all.bundles = all.tiles * kv_heads / order->members;
-    all.blocks = blocks_of(keys_of_any(s, rows), order->tile_keys);
+    all.blocks = blocks_of(keys, order->tile_keys);
     all.cost += all.blocks.end - all.blocks.begin;
     return all;
 }
@@ -44,7 +56,7 @@ SHARED Range bundles_in_run(const Bundles *all, int32_t start, int32_t length, i
 
 typedef struct {
     Range blocks;
-    int32_t first_team, teams; // that hold a piece of the bundle; no teams if this one has none
+    int32_t first_team, teams; // that hold a split of the bundle; no teams if this one has none
 } Share;
 
 // What a team does of a bundle that starts at `start` and meets its run.
@@ -61,13 +73,24 @@ SHARED Share share_of(const StreamKOrder *order, const Bundles *all, uint32_t st
     return share;
 }
 
-// Each CTA has room for two pieces: the one that its run starts with, and the one that starts a bundle.
+// Each CTA has two partials: the one that its run starts with, and the one that starts a bundle.
 SHARED int32_t partial_of_team(const StreamKOrder *order, int32_t first_team, int32_t team, int32_t member) {
     return 2 * (team * order->members + member) + (team == first_team);
 }
 
-SHARED int32_t partial_of_split(const StreamKOrder *order, int32_t first_partial, int32_t rank) {
-    return first_partial + 2 * rank * order->members - (rank > 0);
+// Completes a work tile that has its sequence, with a CTA's share of a bundle. Returns false if the CTA has none.
+SHARED bool take_share(const StreamKOrder *order, const Bundles *all, uint32_t bundle, int32_t start, int32_t length,
+                       uint32_t cta, const Partials *recorded, WorkTile *tile) {
+    int32_t team = (int32_t)(cta / order->members), member = (int32_t)(cta % order->members);
+    uint32_t number = bundle * order->members + member;
+    Share share = share_of(order, all, start + bundle * all->cost, length, team);
+    tile->head = (int32_t)(number / all->tiles), tile->first = (int32_t)(number % all->tiles) * order->tile_rows;
+    tile->blocks = share.blocks;
+    tile->partial = share.teams > 1 ? partial_of_team(order, share.first_team, team, member) : -1;
+    if (recorded && tile->partial >= 0)
+        record_partial(recorded, tile, partial_of_team(order, share.first_team, share.first_team, member),
+                       team - share.first_team, share.teams);
+    return share.teams;
 }
 
 #endif

@@ -7,17 +7,22 @@
 
 #include "core/visible.h"
 
-// A plane is one head of one sequence. Planes are taken in sections whose streamed tensors stay in L2 together; within
-// a section all planes' first tiles come first.
+enum { FRAGMENT_LINES = 16 }; // a warp's share of a tile
+
+// A plane is one head of one sequence, or under packed GQA a group of heads. Planes are taken in sections whose
+// streamed tensors stay in L2 together; within a section all planes' first tiles come first.
 typedef struct {
-    int32_t heads;          // planes in a sequence
-    int32_t tile_rows;      // queries or keys in a tile
-    int32_t section_rows;   // streamed rows that fit L2
-    int32_t section_unit;   // planes that stream the same rows
-    int32_t fewest_units;   // in a section, however long the sequence
-    int32_t fewest_queries; // shorter sequences are left to another kernel
-    bool tiles_keys;        // tiles hold keys and stream queries, not the reverse
-    bool descending;        // the last tile is the longest, so it goes first
+    int32_t planes;       // in a sequence
+    int32_t pack;         // query heads in a plane
+    int32_t tile_rows;    // lines or keys in a tile
+    int32_t step_rows;    // keys or queries in a step
+    int32_t step_heads;   // that a tile meets one after the other
+    int32_t section_rows; // streamed rows that fit L2
+    int32_t section_unit; // planes that stream the same rows
+    int32_t fewest_units; // in a section, however long the sequence
+    int32_t fewest_rows;  // shorter sequences are left to another kernel
+    bool tiles_keys;      // tiles hold keys and stream queries, not the reverse
+    bool descending;      // the last tile is the longest, so it goes first
 } TileOrder;
 
 // See stream_k.h.
@@ -34,11 +39,36 @@ typedef struct {
     int32_t plane, tile;
 } TilePlace;
 
-SHARED int32_t tiled_rows(const TileOrder *order, const Sequence *s) {
-    return order->tiles_keys ? s->keys : s->queries < order->fewest_queries ? 0 : s->queries;
+typedef struct {
+    int32_t head, row;
+} HeadRow;
+
+// A plane's lines run through `height` rows of a head, then through the other heads of its pack, and then on.
+SHARED HeadRow locate_line(uint32_t pack, uint32_t height, int32_t plane, uint32_t line) {
+    uint32_t unit = line / height;
+    HeadRow at = {(int32_t)(plane * pack + unit % pack), (int32_t)(unit / pack * height + line % height)};
+    return at;
 }
+
+SHARED Range rows_of_lines(uint32_t pack, uint32_t height, Range lines, int32_t queries) {
+    Range rows = {(int32_t)(lines.begin / height / pack * height),
+                  min32((int32_t)(((lines.end - 1) / height / pack + 1) * height), queries)};
+    return rows;
+}
+
+SHARED int32_t tiled_rows(const TileOrder *order, const Sequence *s) {
+    int32_t rows = order->tiles_keys ? s->keys : s->queries;
+    return rows < order->fewest_rows ? 0 : rows;
+}
+
 SHARED int32_t streamed_rows(const TileOrder *order, const Sequence *s) {
     return order->tiles_keys ? s->queries : s->keys;
+}
+
+SHARED int32_t tiles_in_plane(const TileOrder *order, const Sequence *s) {
+    uint32_t lines =
+        (uint32_t)(tiled_rows(order, s) + FRAGMENT_LINES - 1) / FRAGMENT_LINES * FRAGMENT_LINES * order->pack;
+    return (int32_t)((lines + order->tile_rows - 1) / order->tile_rows);
 }
 
 SHARED int32_t planes_in_section(const TileOrder *order, uint32_t planes, int32_t streamed) {
@@ -95,15 +125,22 @@ SHARED Range blocks_of(Range range, uint32_t size) {
     return range.begin < range.end ? blocks : none;
 }
 
-// A tile may be split into 2^bits parts, which take the blocks that it meets in turn. So parts are equally long under
-// any window, and one of keys waits only for the same part of earlier tiles. These two count a part's own blocks.
-SHARED Range blocks_of_split(Range blocks, int32_t split, int32_t bits) {
-    int32_t rounding = (1 << bits) - 1 - split;
-    Range own = {(blocks.begin + rounding) >> bits, (blocks.end + rounding) >> bits};
-    return own;
+// The blocks that a work tile may meet: `count` of them, down from `top`.
+typedef struct {
+    int32_t top, count, stride;
+} Candidates;
+
+// The splits of a tile take its blocks in turn. So they are equally long under any window, and a key tile's split
+// waits only for the same split of earlier tiles, if those have as many.
+SHARED Candidates candidates_of_split(Range blocks, uint32_t split, uint32_t splits) {
+    Candidates all = {blocks.end - 1, max32(blocks.end - blocks.begin, 0), (int32_t)splits};
+    if (splits == 1) return all;
+    uint32_t skipped = (all.top + splits - split) % splits;
+    all.top -= (int32_t)skipped, all.count = (int32_t)((all.count + splits - 1 - skipped) / splits);
+    return all;
 }
 
-SHARED uint32_t block_of_split(uint32_t own, int32_t split, int32_t bits) { return (own << bits) + split; }
+SHARED int32_t block_of_candidate(Candidates all, int32_t n) { return all.top - n * all.stride; }
 
 // What a mask says of some rows and the tile that holds `key`: EXA_TILE_EMPTY, EXA_TILE_FULL or TILE_MIXED. The rows
 // of a packed sequence may straddle the mask's tiles.
@@ -115,18 +152,16 @@ SHARED int32_t mask_class(const TileMask *mask, const Sequence *s, int32_t batch
     return kind;
 }
 
-// The key tile that adds to a query block's dQ just before `tile`, which is not the first to add. Under a mask,
-// `contributors` has a bit for each tile that adds; without one it is NULL, and all tiles in reach do.
+// The key tile that adds to a query block's dQ just before `tile`, which is not the first to add.
+// `contributors` has a bit for each tile that adds.
 SHARED int32_t previous_contributor(const uint32_t *contributors, int32_t tile) {
-    if (!contributors) return tile - 1;
     int32_t word = tile / 32;
     uint32_t below = contributors[word] & ((1U << tile % 32) - 1);
     while (!below) below = contributors[--word];
     return word * 32 + highest_bit(below);
 }
 
-// Scratch is kept per block of `rows` queries. This is the first such row block of a sequence, within a head's row
-// blocks.
+// A row block is `rows` queries of one head. This is a sequence's first, among those of a head.
 SHARED int32_t first_row_block(const Problem *p, int32_t batch, int32_t q_start, uint32_t rows) {
     return (int32_t)(p->packed ? q_start / rows + batch : batch * ((p->queries + rows - 1) / rows));
 }
@@ -146,6 +181,14 @@ SHARED int32_t sequence_of_row_block(const Problem *p, int32_t row_block, uint32
         else high = middle - 1;
     }
     return low;
+}
+
+// Lengths count as full, and packed sequences as equal.
+SHARED Sequence typical_sequence(const Problem *p) {
+    int32_t sequences = max32(p->batch, 1);
+    return windowed_sequence(
+        p, p->packed ? (int32_t)ceil_div(p->queries, sequences) : p->queries,
+        min32(present(&p->cu_seqlens_k) ? (int32_t)ceil_div(p->keys, sequences) : p->keys, p->max_keys));
 }
 
 #endif

@@ -1,5 +1,5 @@
 # The tests link the static library, so that they can reach the checks and plans that the shared one hides.
-add_library(test_support STATIC harness.c process.c reference.c scene.c serving.c tensors.c)
+add_library(test_support STATIC harness.c process.c reference.c replay.c scene.c serving.c tensors.c)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC exattn_static Threads::Threads m)
@@ -24,7 +24,7 @@ function(add_test_run name program environment)
     set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
-foreach(name amx_refused bad_input defaults dropout interrupt limits load overlap runs schedule shortage traffic visible)
+foreach(name amx_refused bad_input balance defaults dropout interrupt limits load overlap schedule shortage traffic visible)
     add_test_program(${name})
     add_test_run(${name} ${name} "")
 endforeach()

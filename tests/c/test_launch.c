@@ -195,8 +195,8 @@ static void test_checking_on_request(int unused) {
 static void report_a_length(const char *kernel, const CUlaunchConfig *config, const void *argument) {
     (void)config;
     if (strcmp(kernel, "exa_prepare") != 0) return;
-    const Scheduling *job = argument;
-    EXPECT(job->audits && driver->registered && driver->capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
+    const Preparation *job = argument;
+    EXPECT(driver->registered && driver->capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
     Report *report = (Report *)((char *)job->problem.report - DEVICE_BIT);
     *report = (Report){REPORT_WRITTEN, .fault = judge_value(BAD_KEY_LENGTH, 1, 0, 301, 0, 300)};
 }
@@ -260,9 +260,10 @@ static void expect_maps(const char *kernel, const CUlaunchConfig *config, const 
     Pass pass = variant->pass;
     EXPECT(variant->type == p->type && variant->head_size >= p->head_size && value_size_of(variant) >= p->value_size);
     if (pass == DECODE_PASS || pass == DECODE_THIN_PASS) {
-        EXPECT(a->params.stream_k.order.teams * a->params.stream_k.order.members == (int32_t)config->gridDimX);
+        EXPECT(a->params.stream_k.teams * a->params.stream_k.members == (int32_t)config->gridDimX);
         return; // it has no maps
     }
+    if (pass == SHORT_FORWARD_PASS || pass == SHORT_BACKWARD_PASS) return;
     if (pass == FORWARD_PASS) expect_map(&a->out, &p->out, &scene.problem.out);
     if (has_unaligned_rows(&a->params)) {
         EXPECT(pass == FORWARD_PASS && variant->addressing == BY_GATHER && variant->kind == GENERAL_KIND);

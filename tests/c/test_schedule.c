@@ -1,210 +1,158 @@
-// schedule/tiles.h, put together as the GPU kernels do it: every tile is claimed once, both kinds of sweep cover each
-// visible pair once, and the ordered sums of dQ finish however few CTAs are resident.
+// The GPU's schedule over drawn problems: each visible pair is met once, each result is written once, the combine
+// kernel finds every split, and the ordered sums of dQ finish however few CTAs are resident.
+#include "replay.h"
 #include "scene.h"
 
 #include "core/check.h"
-#include "schedule/tiles.h"
 
-#include <string.h>
+#include <stdlib.h>
 
-enum { MOST_ROW_BLOCKS = 256, MOST_WORK_TILES = 1024, MOST_STEPS = 64, MOST_BLOCKS = 6, WORDS = 2 };
+enum { MOST_CTAS = 6, KEY_UNIT = 32 };
 
-static TileOrder random_order(int32_t heads, int32_t unit) {
-    return (TileOrder){.heads = heads,
-                       .section_rows = (int32_t)ONE_OF(0, 100, 1000, 1 << 20),
-                       .section_unit = unit,
-                       .fewest_units = (int32_t)between(1, 8)};
-}
-
-static void test_claims(void) {
-    for (int trial = 0; trial < 3000; trial++) {
-        describe("claims %d", trial);
-        int32_t unit = (int32_t)between(1, 4), planes = unit * (int32_t)between(1, 25), tiles = (int32_t)between(1, 9);
-        TileOrder order = random_order(planes, unit);
-        order.descending = one_in(2);
-        int32_t section = planes_in_section(&order, planes, (int32_t)between(0, 500)), taken[100] = {0};
-        EXPECT(section % unit == 0 && section <= planes);
-        for (int32_t claim = 0; claim < planes * tiles; claim++) {
-            TilePlace place = place_of_claim(&order, claim, planes, tiles, section);
-            EXPECT(place.plane >= 0 && place.plane < planes && taken[place.plane] < tiles);
-            int32_t rank = taken[place.plane]++;
-            EXPECT(place.tile == (order.descending ? tiles - 1 - rank : rank));
-        }
-    }
-}
-
-static void test_previous_contributor(void) {
-    for (int trial = 0; trial < 300; trial++) {
-        uint32_t words[8] = {0};
-        for (int32_t tile = (int32_t)between(0, 40), last = -1; tile < 256;
-             last = tile, tile += (int32_t)between(1, 70)) {
-            words[tile / 32] |= 1U << tile % 32;
-            EXPECT(last < 0 || previous_contributor(words, tile) == last);
-        }
-    }
-}
-
-// A block of queries of one head, as the backward pass keeps it.
-typedef struct {
-    Reach reach;
-    uint32_t contributors[WORDS];
-    int32_t semaphore;
-    bool used, closed;
-} RowBlock;
-
-typedef struct {
-    int32_t row_block, semaphore;
-    bool opens, closes;
-} Step;
-
-typedef struct {
-    int32_t tile, count, done;
-    Step steps[MOST_STEPS];
-} WorkTile;
-
-static Problem p;
 static Scene scene;
-static int32_t tile_queries, tile_keys, split_bits;
-static RowBlock row_blocks[MOST_ROW_BLOCKS];
-static WorkTile work_tiles[MOST_WORK_TILES];
-static int32_t work_tile_count;
+static Problem p;
+static Plan plan;
+static uint8_t *met, *written; // by row and KEY_UNIT keys; by row, or by key
 
-static int32_t mask_kind(const Sequence *s, int32_t batch, int32_t head, Range rows, int32_t key) {
-    return present(&p.tile_mask.tiles) ? mask_class(&p.tile_mask, s, batch, head, rows, key) : EXA_TILE_FULL;
+static int64_t units_across(void) { return ceil_div(p.max_keys, 128) * 128 / KEY_UNIT; }
+
+static int64_t place_of_row(int32_t batch, int32_t head, int32_t token) {
+    return ((int64_t)(p.packed ? 0 : batch) * p.heads + head) * max32(p.queries, p.keys) + token;
 }
 
-static Reach reach_of(const Sequence *s, int32_t batch, Range rows) {
-    if (!present(&p.key_start) && !present(&p.key_end)) return window_reach(s, rows);
-    Reach reach = {{INT32_MAX, 0}, {0, INT32_MAX}};
-    for (int32_t row = rows.begin; row < rows.end; row++) {
-        Range keys = keys_of_row(&p, s, batch, row);
-        reach.all = intersect(reach.all, keys);
-        if (keys.begin < keys.end)
-            reach.any = (Range){min32(reach.any.begin, keys.begin), max32(reach.any.end, keys.end)};
+static int32_t count_visible(const Sequence *s, int32_t batch, HeadRow at, Range keys) {
+    int32_t count = 0;
+    for (Range seen = intersect(keys, keys_of_row(&p, s, batch, at.row)); seen.begin < seen.end; seen.begin++)
+        count += !scene.mask.type || get(&scene.mask, AT(batch, at.head, s->q_start + at.row, seen.begin)) != 0;
+    return count;
+}
+
+static void meet(const Replay *replay, const WorkTile *tile, const Step *step, HeadRow at) {
+    const Sequence *s = &tile->sequence;
+    int32_t keys = replay->tiling.keys;
+    EXPECT_THAT(step->flags & STEP_EDGE ||
+                    count_visible(s, tile->batch, at, (Range){step->key, step->key + keys}) == keys,
+                "a step hides nothing, but should");
+    for (int32_t key = step->key; key < step->key + keys; key += KEY_UNIT)
+        EXPECT(met[place_of_row(tile->batch, at.head, s->q_start + at.row) * units_across() + key / KEY_UNIT]++ == 0);
+}
+
+static void meet_pairs(const Replay *replay, const Walk *walk) {
+    const WorkTile *tile = &walk->tile;
+    for (const Step *step = walk->steps; step < walk->steps + walk->count; step++)
+        for (int32_t line = 0; line < replay->tiling.queries; line++) {
+            HeadRow at = replay->tiling.tiles_keys ? (HeadRow){step->head, step->rows.begin + line}
+                                                   : line_of_tile(&replay->params, replay->tiling, tile, line);
+            if (at.row < tile->sequence.queries) meet(replay, tile, step, at);
+        }
+}
+
+static void write_whole_tile(const Replay *replay, const WorkTile *tile) {
+    const Sequence *s = &tile->sequence;
+    bool of_keys = replay->tiling.tiles_keys;
+    for (int32_t line = 0; line < (of_keys ? replay->tiling.keys : replay->tiling.queries); line++) {
+        HeadRow at = of_keys ? (HeadRow){tile->head, tile->first + line}
+                             : line_of_tile(&replay->params, replay->tiling, tile, line);
+        if (at.row < (of_keys ? s->keys : s->queries))
+            written[place_of_row(tile->batch, at.head, (of_keys ? s->k_start : s->q_start) + at.row)]++;
     }
-    return reach;
 }
 
-// A tile that is skipped holds no visible pair, and one that runs without its edge mask holds no hidden one.
-static void expect_verdict(const Sequence *s, int32_t batch, int32_t head, Range rows, int32_t first, bool runs,
-                           bool edge) {
-    if (runs && edge) return;
-    for (int32_t row = rows.begin; row < rows.end; row++) {
-        Range keys = keys_of_row(&p, s, batch, row);
-        for (int32_t key = first; key < first + tile_keys; key++) {
-            bool visible = covers(keys, key, 1);
-            if (visible && scene.mask.type) visible = get(&scene.mask, AT(batch, head, s->q_start + row, key)) != 0;
-            EXPECT(visible == runs);
+// As the combine kernel reads the pool. Returns how many partials it sums.
+static int32_t write_split_tiles(const Partials *pool) {
+    int32_t summed = 0;
+    for (int32_t i = 0; i < (pool->used ? min32(*pool->used, pool->count) : pool->count); i++) {
+        const Partial *partial = &pool->records[i];
+        if (partial->splits == 0) continue;
+        const Partial *first = &pool->records[partial->first_partial];
+        EXPECT(partial_of_split(pool, partial->first_partial, partial->split) == i && partial->split < partial->splits);
+        EXPECT(first->batch == partial->batch && first->plane == partial->plane && first->first == partial->first);
+        EXPECT(first->split == 0 && first->splits == partial->splits);
+        if (partial->split) continue;
+        summed += partial->splits;
+        for (int32_t line = 0; line < pool->lines; line++) {
+            HeadRow at = locate_line(pool->pack, pool->height, partial->plane, partial->first + line);
+            if (at.row < partial->rows) written[place_of_row(partial->batch, at.head, partial->start + at.row)]++;
         }
     }
+    return summed;
 }
 
-// The sweep that keeps queries. It also lists the row block's contributors, and narrows its reach to them.
-static void sweep_keys(const Sequence *s, int32_t batch, int32_t head, Range rows, RowBlock *row_block) {
-    Reach reach = reach_of(s, batch, rows);
-    Range blocks = blocks_of(reach.any, tile_keys), found = {INT32_MAX, 0};
-    for (int32_t first = 0; first < s->keys; first += tile_keys) {
-        int32_t tile = first / tile_keys, kind = mask_kind(s, batch, head, rows, first);
-        bool runs = covers(blocks, tile, 1) && kind != EXA_TILE_EMPTY;
-        expect_verdict(s, batch, head, rows, first, runs, kind == TILE_MIXED || !covers(reach.all, first, tile_keys));
-        if (!runs) continue;
-        row_block->contributors[tile / 32] |= 1U << tile % 32;
-        found = (Range){min32(found.begin, first), first + tile_keys};
+static void run_sweep(const Replay *replay) {
+    int32_t splits = 0;
+    for (const Walk *walk = replay->walks; walk < replay->walks + replay->count; walk++) {
+        meet_pairs(replay, walk);
+        if (walk->tile.partial < 0) write_whole_tile(replay, &walk->tile);
+        else splits++;
     }
-    row_block->reach = (Reach){intersect(reach.any, found), reach.all};
+    EXPECT(write_split_tiles(&replay->params.partials) == splits);
 }
 
-static RowBlock *row_block_of(const Sequence *s, int32_t batch, int32_t head, int32_t block) {
-    int32_t within = first_row_block(&p, batch, s->q_start, tile_queries) + block;
-    EXPECT(within < row_blocks_per_head(&p, tile_queries) && sequence_of_row_block(&p, within, tile_queries) == batch);
-    return &row_blocks[head * row_blocks_per_head(&p, tile_queries) + within];
-}
-
-static void preprocess(void) {
-    memset(row_blocks, 0, sizeof row_blocks);
-    EXPECT(p.heads * row_blocks_per_head(&p, tile_queries) <= MOST_ROW_BLOCKS);
+static void expect_all_done(bool of_keys) {
     for (int32_t plane = 0; plane < p.batch * p.heads; plane++) {
         int32_t batch = plane / p.heads, head = plane % p.heads;
         Sequence s = sequence_at(&p, batch);
-        for (int32_t top = 0; top < s.queries; top += tile_queries) {
-            RowBlock *row_block = row_block_of(&s, batch, head, top / tile_queries);
-            EXPECT_THAT(!row_block->used, "two blocks share a slot");
-            row_block->used = true;
-            sweep_keys(&s, batch, head, rows_of_block(&s, top, tile_queries), row_block);
+        if (plan.params.short_rows && s.queries <= plan.params.short_rows) {
+            EXPECT(s.keys <= plan.params.short_rows);
+            continue;
         }
+        for (int32_t row = 0; row < (!of_keys ? s.queries : head < p.kv_heads ? s.keys : 0); row++)
+            EXPECT(written[place_of_row(batch, head, (of_keys ? s.k_start : s.q_start) + row)] == 1);
+        for (int32_t row = 0; row < s.queries; row++)
+            for (int32_t key = 0; key < s.keys; key += KEY_UNIT)
+                EXPECT(met[place_of_row(batch, head, s.q_start + row) * units_across() + key / KEY_UNIT] ||
+                       !count_visible(&s, batch, (HeadRow){head, row}, (Range){key, key + KEY_UNIT}));
     }
 }
 
-// The sweep that keeps a tile of keys: from the last rows down, through all the heads of the group.
-static void add_item(const Sequence *s, int32_t batch, int32_t key_head, int32_t tile, int32_t split) {
-    EXPECT(work_tile_count < MOST_WORK_TILES);
-    WorkTile *work_tile = &work_tiles[work_tile_count++];
-    work_tile->tile = tile, work_tile->count = work_tile->done = 0;
-    int32_t first = tile * tile_keys, group = p.heads / p.kv_heads;
-    Range blocks = blocks_of(rows_of_any(s, (Range){first, min32(first + tile_keys, s->keys)}), tile_queries);
-    blocks = blocks_of_split(blocks, split, split_bits);
-    for (int32_t n = 0; n < (blocks.end - blocks.begin) * group; n++) {
-        int32_t block = (int32_t)block_of_split(blocks.end - 1 - n / group, split, split_bits),
-                head = key_head * group + n % group;
-        const RowBlock *row_block = row_block_of(s, batch, head, block);
-        Range tiles = blocks_of(row_block->reach.any, tile_keys),
-              rows = rows_of_block(s, block * tile_queries, tile_queries);
-        if (!covers(tiles, tile, 1) || mask_kind(s, batch, head, rows, first) == EXA_TILE_EMPTY) continue;
-        Step step = {(int32_t)(row_block - row_blocks), 0, tile == tiles.begin, tile == tiles.end - 1};
-        if (!step.opens)
-            step.semaphore = 1 + previous_contributor(scene.mask.type ? row_block->contributors : NULL, tile);
-        EXPECT(work_tile->count < MOST_STEPS);
-        work_tile->steps[work_tile->count++] = step;
-    }
-}
-
-// Ragged calls take one sequence after another, as here; test_claims covers planes of several sequences.
-static void list_items(void) {
-    work_tile_count = 0;
-    TileOrder order = random_order(p.kv_heads, 1);
-    for (int32_t batch = 0; batch < p.batch; batch++) {
-        Sequence s = sequence_at(&p, batch);
-        int32_t tiles = (int32_t)ceil_div(s.keys, tile_keys),
-                section = planes_in_section(&order, p.kv_heads, s.queries);
-        for (int32_t claim = 0; claim < p.kv_heads * tiles; claim++) {
-            TilePlace place = place_of_claim(&order, claim, p.kv_heads, tiles, section);
-            for (int32_t split = 0; split < 1 << split_bits; split++)
-                add_item(&s, batch, place.plane, place.tile, split);
-        }
-    }
-}
-
-// Returns false if the work tile's next step has to wait for its turn.
-static bool advance(WorkTile *work_tile) {
-    Step step = work_tile->steps[work_tile->done];
-    RowBlock *row_block = &row_blocks[step.row_block];
-    if (!step.opens && row_block->semaphore != step.semaphore) return false;
-    uint32_t *word = &row_block->contributors[work_tile->tile / 32], bit = 1U << work_tile->tile % 32;
-    EXPECT(!row_block->closed && step.opens == (row_block->semaphore == 0));
-    EXPECT_THAT((*word & (2 * bit - 1)) == bit, "a tile adds twice, out of order, or where the other sweep has none");
-    *word &= ~bit;
-    row_block->semaphore = work_tile->tile + 1, row_block->closed = step.closes;
-    work_tile->done++;
-    return true;
-}
-
-// Resident blocks claim work tiles by counting, and run in any order.
-static void sum_in_turns(int32_t resident) {
-    WorkTile *held[MOST_BLOCKS] = {0};
-    int32_t claims = 0;
+// Resident CTAs claim work tiles by counting, and run in any order.
+static void sum_dq(const Replay *replay, int32_t resident) {
+    const Walk *held[MOST_CTAS] = {0};
+    int32_t done[MOST_CTAS] = {0}, claims = 0;
     for (bool moved = true; moved;) {
         moved = false;
         for (int32_t n = 0, start = (int32_t)between(0, resident - 1); n < resident && !moved; n++) {
-            WorkTile **work_tile = &held[(start + n) % resident];
-            if (*work_tile && (*work_tile)->done < (*work_tile)->count) moved = advance(*work_tile);
-            else if (claims < work_tile_count) *work_tile = &work_tiles[claims++], moved = true;
+            int32_t cta = (start + n) % resident;
+            if (held[cta] && done[cta] < held[cta]->count)
+                done[cta] += moved = add_in_turn(replay, held[cta], &held[cta]->steps[done[cta]]);
+            else if (claims < replay->count) held[cta] = &replay->walks[claims++], done[cta] = 0, moved = true;
         }
     }
-    for (int32_t n = 0; n < work_tile_count; n++)
-        EXPECT_THAT(work_tiles[n].done == work_tiles[n].count, "item %d waits for ever", n);
-    for (const RowBlock *row_block = row_blocks; row_block < row_blocks + MOST_ROW_BLOCKS; row_block++) {
-        EXPECT_THAT(!row_block->contributors[0] && !row_block->contributors[1], "a tile never added to its dQ");
-        EXPECT(row_block->closed == (row_block->reach.any.begin < row_block->reach.any.end));
+    for (int32_t cta = 0; cta < resident; cta++)
+        EXPECT_THAT(!held[cta] || done[cta] == held[cta]->count, "a key tile waits for ever");
+}
+
+// Each sum that a tile adds to is closed, has room of its own, and is combined if it is one of several copies.
+static void expect_dq_closed(const Replay *replay) {
+    const Params *params = &replay->params;
+    const RowBlocks *all = &params->row_blocks;
+    int32_t *owners = new_memory((all->sums_per_head * p.heads + (size_t)1) * sizeof(int32_t)), closed = 0;
+    memset(owners, -1, (size_t)all->sums_per_head * p.heads * sizeof(int32_t));
+    for (const Walk *walk = replay->walks; walk < replay->walks + replay->count; walk++)
+        for (const Step *step = walk->steps; step < walk->steps + walk->count; step++) {
+            int32_t copy = copy_of(params, step->row_block, step->key / replay->tiling.keys);
+            EXPECT(all->semaphores[2 * (int64_t)copy] == UINT32_MAX);
+            EXPECT(all->copies == 1 || params->dq_copies.records[copy].splits > 0);
+            closed += (step->flags & STEP_CLOSES_DQ) != 0;
+            if (step->flags & STEP_CLOSES_DQ) continue;
+            EXPECT(step->sums < all->sums_per_head * p.heads);
+            EXPECT(owners[step->sums] < 0 || owners[step->sums] == step->row_block);
+            owners[step->sums] = step->row_block;
+        }
+    EXPECT(all->copies == 1 || write_split_tiles(&params->dq_copies) == closed);
+}
+
+static void test_call(int32_t family, int32_t sms) {
+    size_t rows = (size_t)place_of_row(p.batch - 1, p.heads, 0);
+    met = new_memory(rows * units_across() + 1), written = new_memory(rows);
+    plan_call(&p, family, sms, &plan);
+    for (int i = 0; i < 2; i++) {
+        if (i == 0 || p.backward) memset(met, 0, rows * units_across()), memset(written, 0, rows);
+        Replay replay = replay_sweep(&plan, &plan.sweeps[i]);
+        run_sweep(&replay);
+        if (p.backward ? plan.sweeps[i].variant != NULL : i == 1) expect_all_done(replay.tiling.tiles_keys);
+        if (replay.tiling.orders_dq) sum_dq(&replay, (int32_t)between(1, MOST_CTAS)), expect_dq_closed(&replay);
+        free_replay(&replay);
     }
 }
 
@@ -216,36 +164,38 @@ static void spoil_lengths(void) {
         if (lists[n]->type) set(lists[n], AT(0, 0, 0, 0), (double)ONE_OF(INT32_MIN, -1, 5000, INT32_MAX));
 }
 
-static void test_sweeps(void) {
+static void test_drawn_calls(void) {
     const uint32_t positions =
         CAUSAL | WINDOW | OFFSET | SEQUENCE_OFFSETS | Q_LENGTHS | KV_LENGTHS | PACKED | KEY_RANGE | BLOCK_MASK;
-    for (int trial = 0; trial < 400; trial++) {
-        Recipe r = {EXA_FLOAT16,
-                    between(1, 3),
-                    2,
-                    between(1, 2),
-                    between(1, 600),
-                    between(1, 700),
-                    1,
-                    1,
-                    random_options() & positions};
-        describe("sweeps %d: options %#x", trial, (unsigned)r.options);
+    int32_t splits = 0, copies = 0, packs = 0, streams = 0, spans = 0;
+    for (int trial = 0; trial < count_cases(600); trial++) {
+        Recipe r = {EXA_FLOAT16, ONE_OF(1, 1, 2, 5), .kv_heads = between(1, 2), .head_size = 1, .value_size = 1};
+        r.heads = r.kv_heads * ONE_OF(1, 1, 2, 3, 16), r.options = random_options() & positions;
+        r.queries = one_in(2) ? between(1, 70) : between(1, r.batch == 1 ? 700 : 300);
+        r.keys = between(1, r.queries * r.heads * r.batch < 600 ? 6000 : 700);
+        if (one_in(20))
+            r.batch = r.kv_heads = 1, r.heads = 16, r.queries = between(520, 1100), r.keys = between(1, 700);
+        describe("call %d: batch %d, heads %d/%d, %d x %d, options %#x", trial, (int)r.batch, (int)r.heads,
+                 (int)r.kv_heads, (int)r.queries, (int)r.keys, (unsigned)r.options);
         make_scene(&scene, r);
         Operand operands[PROBLEM_OPERANDS];
-        EXPECT_OK(exa_check_problem(&(Call){.operands = operands}, &scene.problem, NULL, &p));
+        const exa_gradients *gradients = trial % 2 ? &scene.gradients : NULL;
+        EXPECT_OK(exa_check_problem(&(Call){.operands = operands}, &scene.problem, gradients, &p));
+        p.batch_invariant = one_in(4);
         if (one_in(4)) spoil_lengths();
-        tile_queries = (int32_t)ONE_OF(64, 128, 192), tile_keys = (int32_t)ONE_OF(64, 128);
-        split_bits = (int32_t)ONE_OF(0, 0, 1, 3);
-        preprocess();
-        list_items();
-        sum_in_turns((int32_t)between(1, MOST_BLOCKS));
+        p.head_size = p.value_size = (int32_t)ONE_OF(64, 128, 256); // no kernel runs, so no tensor is read
+        test_call(one_in(4) ? PORTABLE_FAMILY : HOPPER_FAMILY, (int32_t)ONE_OF(3, 20, 132));
+        splits += plan.sweeps[0].partials.count > 0, copies += plan.params.dq_copies.count > 0;
+        packs += plan.sweeps[0].schedule.order.pack > 1, streams += plan.params.stream_k.splits;
+        spans += plan.key_span_words > 0;
         free_all_memory();
     }
+    EXPECT_THAT(count_cases(600) < 600 || min32(min32(splits, copies), min32(min32(packs, streams), spans)) > 0,
+                "drawn: %d with splits, %d with copies, %d packed, %d under stream-K, %d with spans", splits, copies,
+                packs, streams, spans);
 }
 
 int main(void) {
-    test_claims();
-    test_previous_contributor();
-    test_sweeps();
+    test_drawn_calls();
     return 0;
 }

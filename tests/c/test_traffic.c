@@ -83,7 +83,7 @@ static Worker claim_tile(const Plan *plan, int32_t claim, int32_t step, int32_t 
     const TileOrder *order = &schedule->order;
     Sequence s = sequence_at(&plan->params.problem, 0);
     TilePlace place =
-        place_of_claim(order, claim, plan->params.problem.batch * order->heads, schedule->tiles, schedule->section);
+        place_of_claim(order, claim, plan->params.problem.batch * order->planes, schedule->tiles, schedule->section);
     Range held = {place.tile * order->tile_rows, min32((place.tile + 1) * order->tile_rows, tiled_rows(order, &s))};
     return (Worker){place.plane / order->section_unit * unit_steps,
                     blocks_of(order->tiles_keys ? rows_of_any(&s, held) : keys_of_any(&s, held), step)};
@@ -96,7 +96,7 @@ static Plan plan_last_problem(bool backward) {
     EXPECT_OK(exa_check_problem(&(Call){.operands = operands}, &problem, backward ? &gradients : NULL, &checked));
     EXPECT_OK(exa_plan_on_gpu(
         &checked, &(Gpu){.sms = WORKERS, .l2_bytes = L2_BYTES, .shared_bytes = HOPPER_SHARED_BYTES}, NULL, &plan));
-    EXPECT(plan.sweep_count == 1);
+    EXPECT(!plan.sweeps[1].variant);
     return plan;
 }
 
@@ -106,7 +106,7 @@ static void expect_replay_to_agree(Sizes s, bool backward) {
     Plan plan = plan_last_problem(backward);
     int32_t step = (int32_t)(backward ? e.tile_queries : e.tile_keys), unit_steps = (int32_t)ceil_div(s.keys, step);
     int32_t blocks = (int32_t)(s.batch * s.kv_heads * unit_steps);
-    int32_t claims = (int32_t)s.batch * plan.sweeps[0].schedule.order.heads * plan.sweeps[0].schedule.tiles;
+    int32_t claims = (int32_t)s.batch * plan.sweeps[0].schedule.order.planes * plan.sweeps[0].schedule.tiles;
     double loads = 4.0 * (double)s.size * step * (backward ? plan.params.group : 1), sums = backward ? loads : 0;
     Cache cache = {calloc(blocks, sizeof(int64_t)), calloc((size_t)claims * unit_steps + 1, sizeof(int32_t)),
                    .room = (int64_t)(L2_BYTES / 2.0 / (loads + sums))};

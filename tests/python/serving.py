@@ -2,7 +2,7 @@
 
 The bound is that of checking.py. The exact inputs are the stored values times their scales, and plain attention starts
 from those, rounded to the type of the call. Hopper sums the products of e4m3 queries and keys in about 14 bits, so
-when q, k and v are all e4m3, each score there may also be off by 2^-10 * scale * sum(|q * k|).
+when both are e4m3, each score there may also be off by 2^-10 * scale * sum(|q * k|).
 """
 
 import functools
@@ -173,7 +173,7 @@ class Request:
         exact = reference.attention(**self.exact, **self.options)
         options = {n: t.to(self.dtype) if n in ("bias", "sinks") else t for n, t in self.options.items()}
         plain = reference.attention(*(t.to(self.dtype) for t in self.exact.values()), **options)
-        short_sums = self.case.types == "e4m3/e4m3/e4m3" and self.arguments["q"].is_cuda
+        short_sums = self.case.types.startswith("e4m3/e4m3") and self.arguments["q"].is_cuda
         allowances = self._short_sum_allowances(*exact) if short_sums else {"out": 0.0, "lse": 0.0}
         return {
             name: checking.Expected(value, checking.largest_error(rough, value), 0.0, self.dtype, allowances[name])

@@ -11,7 +11,6 @@ from serving import NO_PAGES, Pages, Serving, build, check_serving, latent
 
 GROUPS, SIZES = (1, 2, 4, 7, 8, 16, 71, 128), (64, 72, 128, 256)
 RAGGED = Serving(keys=2100, batch=5, kv_lengths=(2, 2100, 0, 1, 777), heads=4, kv_heads=1, causal=True)
-# With fewer heads the call would not fill a GPU, and the decoding kernel would take the chunks too.
 MIXED = Serving(
     packed=(1, 140, 1, 0, 3, 1, 70), packed_keys=(2000, 300, 2, 50, 900, 1, 70), heads=16, causal=True, spare=2
 )
@@ -110,6 +109,11 @@ def test_lengths_far_apart(backend, case):
         MIXED.but(page=256, layout="bhsd", strides="heads_first"),
         MIXED.but(page=16, q_lengths=(1, 100, 0, 0, 2, 1, 70), kv_lengths=(1999, 300, 2, 0, 2, 0, 70)),
         MIXED.but(size=64, value_size=320, only_on="cuda"),
+        *(MIXED.but(page=page, heads=heads, size=128) for page, heads in ((8, 6), (24, 14), (64, 32), (512, 2))),
+        *(MIXED.but(page=page, window=(150, 0), sinks=True, size=72) for page in (16, 48)),
+        MIXED.but(page=32, softcap=5.0, spread=4.0, key_range="padding"),
+        MIXED.but(page=16, size=192, value_size=128),
+        MIXED.but(page=16, packed=(64, *[1] * 31), packed_keys=(40000, *[512] * 31), size=128, only_on="cuda"),
         Serving(packed=(1,) * 40, packed_keys=tuple(n**2 for n in range(40)), page=16),
         Serving(packed=(1, 600, *[1] * 20), packed_keys=(30000, 900, *range(30, 50)), page=16, only_on="cuda"),
     ]

@@ -108,6 +108,18 @@ FP8_MASKS = [
         FP8.but(scales="64/32/256", window=(100, 20), softcap=9.0, alibi="h", sinks=True, bias="qk", dropout=0.2),
         FP8.but(scales="token/token/token", strides="odd"),
         FP8.but(scales="token/head/head", page=16, causal=True),
+        *(FP8.but(size=size, scales="token/tensor/head", page=64, window=(90, 0)) for size in (128, 256)),
+        *(FP8.but(size=size, types="e4m3/e4m3/-", scales="token/128/-", causal=True) for size in (64, 128, 256)),
+        FP8.but(size=128, types="e4m3/e4m3/-", scales="head/head/-", page=16),
+        *(
+            FP8.but(queries=1100, keys=1100, size=size, scales="128/128/128", zero_scale=size == 128, only_on="cuda")
+            for size in (64, 72, 128, 256)
+        ),
+        *(
+            FP8.but(queries=queries, heads=8, size=size, scales=scales, page=16, causal=True)
+            for queries in (1, 4)
+            for size, scales in ((64, "token/token/token"), (128, "tensor/head/head"), (128, "-/-/-"))
+        ),
         FP8.but(scales="plane/plane/plane", spread=3.0, invariant=True),
         FP8.but(queries=1, keys=2000, heads=8, scales="token/token/token", page=16),
         FP8.but(types="int8/int8/int8", scales="token/token/head"),

@@ -93,6 +93,18 @@ def test_a_row_has_the_same_bits_however_it_is_served(backend, case):
         assert_same_bits(*({f"{name} of {spans} {way}": t for name, t in r.items()} for r in (prefilled, results)))
 
 
+@pytest.mark.only_on("cuda")
+@pytest.mark.parametrize("keys", [9000, 150000])
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_request_that_is_split_when_alone(backend, dtype, keys, size):
+    q, k, v = (torch.randn(1, n, h, size, device="cuda", dtype=dtype) for n, h in ((3, 4), (keys, 1), (keys, 1)))
+    options = {"causal": True, "window": (keys - 1100, 0), "batch_invariant": True, "return_lse": True}
+    many = [t.expand(140, -1, -1, -1) for t in (4 * q, k, v)]
+    assert exattn.explain(4 * q, k, v, **options).splits > 1
+    alone, among = exattn.attention(4 * q, k, v, **options), exattn.attention(*many, **options)
+    assert_same_bits({"out": alone[0], "lse": alone[1]}, {"out": among[0][:1], "lse": among[1][:1]})
+
+
 def test_a_long_request_alone_and_among_63_short_ones(backend):
     lengths = [*range(1, 32), 4096, *range(40, 72)]
     q, k, v = normal(backend, torch.bfloat16, (64, 1, 8, 64), (1, 4096, 1, 64), (1, 4096, 1, 64))

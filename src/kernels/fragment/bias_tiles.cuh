@@ -56,9 +56,11 @@ INLINE Range one_or_all(bool all, int one, int count) {
 }
 
 // `room` is shared memory, which is still being read on return.
-INLINE void own_tile(const Params *params, int64_t tile, Loads *loads, BiasSums room) {
+INLINE void own_tile(const Params *params, int64_t job, Loads *loads, BiasSums room) {
     const Problem *p = &params->problem;
     const int32_t *shape = p->d_bias_shape;
+    int64_t tile = job % bias_tiles(p);
+    int slice = job / bias_tiles(p), slices = params->bias_slices;
     int across = (int)ceil_div(shape[COLUMN], BIAS_TILE), down = (int)bias_row_tiles(p);
     int key_tile = tile % across, row_tile = tile / across % down;
     int head = tile / across / down % shape[HEAD], batch = tile / across / down / shape[HEAD];
@@ -74,17 +76,27 @@ INLINE void own_tile(const Params *params, int64_t tile, Loads *loads, BiasSums 
 
     float sums[SCORES] = {0};
     Range batches = one_or_all(!one_sequence, batch, p->batch), heads = one_or_all(shape[HEAD] == 1, head, p->heads);
-    for (int b = batches.begin; b < batches.end; b++) {
+    // Slices take the broadcast planes in turn. If they are more, those of one plane take its tiles of rows in turn.
+    uint32_t width = heads.end - heads.begin, planes = (batches.end - batches.begin) * width;
+    int turn = slice / planes, turns = (slices - 1 - slice % planes) / planes + 1;
+    for (uint32_t plane = slice % planes; plane < planes; plane += slices) {
+        int b = batches.begin + plane / width, h = heads.begin + plane % width;
         Sequence s = sequence_at(p, b);
-        Range row_tiles = one_or_all(shape[ROW] == 1, row_tile, (int)ceil_div(s.queries, BIAS_TILE));
-        Range key_tiles = one_or_all(shape[COLUMN] == 1, key_tile, (int)ceil_div(s.keys, BIAS_TILE));
-        for (int h = heads.begin; h < heads.end; h++)
-            for (int i = row_tiles.begin; i < row_tiles.end; i++)
-                for (int j = key_tiles.begin; j < key_tiles.end; j++) {
-                    Corner at = {&s, b, h, i * BIAS_TILE, j * BIAS_TILE, origin_of(params, b, h)};
-                    if (uniform(sees_anything(p, at))) add_tile(params, at, loads, sums);
-                }
+        Range keys = shape[COLUMN] == 1 ? Range{0, s.keys}
+                                        : Range{key_tile * BIAS_TILE, min((key_tile + 1) * BIAS_TILE, s.keys)};
+        if (keys.begin >= keys.end) continue;
+        Range row_tiles =
+            intersect(one_or_all(shape[ROW] == 1, row_tile, INT32_MAX), blocks_of(rows_of_any(&s, keys), BIAS_TILE));
+        for (int i = row_tiles.begin + turn; i < row_tiles.end; i += turns) {
+            Range key_tiles =
+                blocks_of(intersect(keys, keys_of_any(&s, rows_of_block(&s, i * BIAS_TILE, BIAS_TILE))), BIAS_TILE);
+            for (int j = key_tiles.begin; j < key_tiles.end; j++) {
+                Corner at = {&s, b, h, i * BIAS_TILE, j * BIAS_TILE, origin_of(params, b, h)};
+                if (uniform(sees_anything(p, at))) add_tile(params, at, loads, sums);
+            }
+        }
     }
+    if (slices > 1) batch = batch % shape[BATCH] + slice * shape[BATCH];
     store_sums(params, index_of(&p->d_bias, batch, head, q_start + row_tile * BIAS_TILE, key_tile * BIAS_TILE), extent,
                sums, room);
 }

@@ -5,12 +5,16 @@
 #include "core/view.h"
 #include "kernels/arguments.h"
 #include "kernels/ptx/basics.cuh"
+#include "schedule/steps.h"
 
-// The end of a row's softmax.
-
-// What a part of a row counts for, when parts with other references are combined.
+// What some of a row's keys count for, when they are combined with others that have another reference.
 INLINE float weight_below(const Params *params, float reference, float top) {
     return reference == top ? 1 : fast_exp2((reference - top) * params->scoring.unit_log2);
+}
+
+// Kernels and the combine kernel must round this alike; see schedule/segments.h.
+INLINE float fold(float earlier, float earlier_weight, float own, float own_weight) {
+    return fmaf(earlier, earlier_weight, __fmul_rn(own, own_weight));
 }
 
 // Adds one more score to a finished row. Returns the share of the weight that its keys keep.
@@ -45,12 +49,9 @@ INLINE void store_lse(const Problem *p, int batch, int head, int token, float ls
     if (present(&p->lse)) ((float *)p->lse.data)[index_of(&p->lse, batch, head, token, 0)] = lse;
 }
 
-// Stands in for both where a tile is split: its parts are finished when they are combined.
-INLINE float keep_partial(const Params *params, int batch, int room, int token, bool writes, float reference,
-                          float sum) {
-    const View *statistics = &params->schedule.partials[1];
-    if (writes) *(float2 *)((float *)statistics->data + index_of(statistics, batch, room, token, 0)) = {reference, sum};
-    return 1;
+// Stands in for both where a tile is split: its rows are finished when they are combined.
+INLINE void keep_statistics(const Partials *partials, int partial, int line, float reference, float sum) {
+    ((float2 *)partials->statistics)[partial * partials->lines + line] = make_float2(reference, sum);
 }
 
 // In the low two bytes. ptxas 13.0 would take a plain product, once it is shifted, for one of integers.

@@ -26,7 +26,7 @@ typedef struct {
     int32_t batch, head;
     int32_t row, key;  // of its corner, within the sequence; multiples of 16
     RandomPair origin; // of the dropout generator
-    // If PACKED_GQA, `head` is a key head, `row` counts lines, and this many of them make a token.
+    // If DECODES, `head` is a key head, `row` counts lines, and this many of them make a token.
     uint32_t group;
 } Corner;
 
@@ -37,7 +37,7 @@ typedef struct {
 
 INLINE Lines lines_of(Corner at) {
     Lines lines = {{at.head}, {at.row + first_row()}};
-    if (PACKED_GQA)
+    if (DECODES)
         UNROLLED_FOR (int r = 0; r < 2; r++) {
             uint32_t line = at.row + first_line() + 8 * r;
             lines.head[r] = at.head * at.group + line % at.group, lines.row[r] = line / at.group;
@@ -45,8 +45,8 @@ INLINE Lines lines_of(Corner at) {
     return lines;
 }
 
-INLINE int head_in(Lines lines, int i) { return lines.head[PACKED_GQA ? line_of(i) : 0]; }
-INLINE int row_in(Lines lines, int i) { return PACKED_GQA ? lines.row[line_of(i)] : lines.row[0] + row_of(i); }
+INLINE int head_in(Lines lines, int i) { return lines.head[DECODES ? line_of(i) : 0]; }
+INLINE int row_in(Lines lines, int i) { return DECODES ? lines.row[line_of(i)] : lines.row[0] + row_of(i); }
 
 // One bit for each of a thread's scores.
 typedef struct {

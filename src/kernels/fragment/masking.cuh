@@ -81,7 +81,7 @@ INLINE Bits visible_bits(const Problem *p, Corner at, bool edge) {
 INLINE bool has_dropout(const Params *params) { return MAY_DROP && (!GENERAL || params->problem.dropout_threshold); }
 
 INLINE RandomPair origin_of(const Params *params, int batch, int head) {
-    return has_dropout(params) && !PACKED_GQA ? dropout_origin(&params->problem, batch, head) : RandomPair{};
+    return has_dropout(params) && !DECODES ? dropout_origin(&params->problem, batch, head) : RandomPair{};
 }
 
 // Neighbouring lines belong to different heads, so they share no patch.
@@ -110,7 +110,7 @@ INLINE void draw_survivors(const Problem *p, Corner at, bool *survives) {
 // Where it follows the exponentials with no branch between, its integer work runs in their shadow.
 INLINE void drop_weights(const Problem *p, Corner at, float *weights) {
     bool survives[SCORES];
-    if (PACKED_GQA) draw_packed_survivors(p, at, survives);
+    if (DECODES) draw_packed_survivors(p, at, survives);
     else draw_survivors(p, at, survives);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) weights[i] = survives[i] ? weights[i] : 0;
     pin(weights, SCORES);

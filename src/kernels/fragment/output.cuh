@@ -1,16 +1,11 @@
-// What follows the store of a fragment of the output: its rest, and the rescue of what is not finite.
+// A fragment of the output on its way out: where it goes, its rest, and the rescue of what is not finite.
 #pragma once
 
 #include "kernels/fragment/softmax.cuh"
-#include "kernels/scheduler/claims.cuh"
 
-// `line` counts within the work tile.
-INLINE int head_of_line(const Params *params, const WorkTile *work_tile, uint32_t line) {
-    return PACKED_GQA ? work_tile->head * params->group + (work_tile->first + line) % params->group : work_tile->head;
-}
-
-INLINE int row_of_line(const Params *params, const WorkTile *work_tile, uint32_t line) {
-    return PACKED_GQA ? (work_tile->first + line) / params->group : work_tile->first + line;
+// Of one of the fragment's 16 lines.
+INLINE HeadRow place_of_line(Corner at, int line) {
+    return DECODES ? locate_line(at.group, 1, at.head, at.row + line) : HeadRow{at.head, at.row + line};
 }
 
 // Of one line's pairs in 32 columns, which are `x[0]`, `x[4]`, ... Lanes trade them until each has eight in a row.
@@ -25,17 +20,15 @@ INLINE uint2 trade_rests(const float *x, int count, float factor) {
     return me & 2 ? make_uint2(other, own) : make_uint2(own, other);
 }
 
-// The fragment starts at the work tile's `line`, and has `width` columns from `column`.
-INLINE void store_rest(const Params *params, const WorkTile *work_tile, int line, int column, const float *x, int width,
-                       const float *factor) {
+// The fragment has `width` columns from `column`.
+INLINE void store_rest(const Params *params, Corner at, int column, const float *x, int width, const float *factor) {
     const Problem *p = &params->problem;
-    column += lane() % 4 * 8, line = opaque(line);
+    column += lane() % 4 * 8;
     UNROLLED_FOR (int r = 0; r < 2; r++) {
-        int mine = line + first_line() + 8 * r, row = row_of_line(params, work_tile, mine);
-        int columns = row < work_tile->sequence.queries ? p->value_size - column : 0;
-        char *to = p->out_rest.data + column +
-                   index_of(&p->out_rest, work_tile->batch, head_of_line(params, work_tile, mine),
-                            work_tile->sequence.q_start + row, 0);
+        HeadRow mine = place_of_line(at, first_line() + 8 * r);
+        int columns = mine.row < at.sequence->queries ? p->value_size - column : 0;
+        char *to =
+            p->out_rest.data + column + index_of(&p->out_rest, at.batch, mine.head, at.sequence->q_start + mine.row, 0);
         float own = __shfl_sync(ALL_LANES, factor[r], lane()); // or the store's products are held in registers for this
         UNROLLED_FOR (int done = 0; done < width; done += 32) {
             uint2 rests = trade_rests(x + done / 2 + 2 * r, (width - done) / 2, own);
@@ -50,9 +43,33 @@ INLINE bool needs_rescue(const Params *params, const float *x, int count, const 
     return __any_sync(ALL_LANES, may_be_lost(x, count) && may_be_rescued(params, fmaxf(sums[0], sums[1])));
 }
 
-INLINE void rescue_lines(const Params *params, const WorkTile *work_tile, Range lines, Range columns) {
-    ROLLED_FOR (int line = lines.begin;
-                agreed(line < lines.end && row_of_line(params, work_tile, line) < work_tile->sequence.queries); line++)
-        rescue_row(params, &work_tile->sequence, work_tile->batch, head_of_line(params, work_tile, line),
-                   row_of_line(params, work_tile, line), columns);
+// Of every `stride`-th line of a fragment, from the `first`.
+INLINE void rescue_lines(const Params *params, Corner at, int first, int stride, Range columns) {
+    ROLLED_FOR (int line = first; agreed(line < 16 && place_of_line(at, line).row < at.sequence->queries);
+                line += stride)
+        rescue_row(params, at.sequence, at.batch, place_of_line(at, line).head, place_of_line(at, line).row, columns);
+}
+
+// Where one line of a work tile goes: to the output, or as it is to the tile's partial.
+typedef struct {
+    Destination to;
+    float factor;
+} Delivery;
+
+// Also writes the line's LSE or statistics, if it exists and the thread is its `first`.
+INLINE Delivery deliver_line(const Params *params, const WorkTile *work_tile, int line, HeadRow at, bool first,
+                             float reference, float sum) {
+    const Problem *p = &params->problem;
+    int token = work_tile->sequence.q_start + at.row;
+    Delivery delivery = {
+        destination_of(&params->partials, work_tile->partial, line, 0, &p->out, work_tile->batch, at.head, token), 1};
+    if (at.row >= work_tile->sequence.queries) return delivery;
+    if (work_tile->partial >= 0) {
+        if (first) keep_statistics(&params->partials, work_tile->partial, line, reference, sum);
+    } else {
+        float lse;
+        delivery.factor = finish_row(params, at.head, reference, sum, &lse);
+        if (first) store_lse(p, work_tile->batch, at.head, token, lse);
+    }
+    return delivery;
 }

@@ -14,7 +14,7 @@ typedef struct {
 INLINE bool has_cap(const Params *params) { return MAY_CAP && (!GENERAL || params->problem.softcap != 0); }
 
 INLINE bool bias_comes_early(const Params *params, Corner at) {
-    if (PACKED_GQA || (GATHERS && !PORTABLE)) return false; // lines mix heads, or loading takes the registers
+    if (DECODES || (GATHERS && !PORTABLE)) return false; // lines mix heads, or loading takes the registers
     return params->scoring.bias_in_pairs && at.key + (KEYS_DOWN ? 16 : WIDTH) <= at.sequence->keys &&
            at.row < at.sequence->queries;
 }
@@ -71,12 +71,12 @@ INLINE void add_bias(const Params *params, Corner at, const Early *early, float 
 INLINE void add_alibi(const View *alibi, Corner at, float *s) {
     Lines lines = lines_of(at);
     float slopes[2], behind[2];
-    UNROLLED_FOR (int r = 0; r < 1 + PACKED_GQA; r++) {
+    UNROLLED_FOR (int r = 0; r < 1 + DECODES; r++) {
         slopes[r] = load_float(alibi, index_of(alibi, at.batch, lines.head[r], 0, 0));
         behind[r] = (float)((int64_t)at.sequence->offset + (lines.row[r] - at.key - first_key()));
     }
     UNROLLED_FOR (int i = 0; i < SCORES; i++) {
-        int r = PACKED_GQA ? line_of(i) : 0, rows_further = PACKED_GQA ? 0 : row_of(i);
+        int r = DECODES ? line_of(i) : 0, rows_further = DECODES ? 0 : row_of(i);
         s[i] = fmaf(-slopes[r], fabsf(behind[r] + (rows_further - key_of(i))), s[i]);
     }
 }
@@ -99,4 +99,16 @@ INLINE void finish_scores(const Params *params, Corner at, const Early *early, f
     }
     if (present(&p->alibi)) add_alibi(&p->alibi, at, s);
     if (present(&p->bias)) add_bias(params, at, early, s);
+}
+
+// All of the above in one go, for kernels that have nothing to do meanwhile. `my_holes` are positions without a key.
+INLINE void make_scores(const Params *params, Corner at, bool edge, uint32_t my_holes, float *s) {
+    Early early;
+    start_early(params, at, &early);
+    cap_products(params, s);
+    finish_scores(params, at, &early, s);
+    if (!RARELY(edge)) return;
+    Bits visible = visible_bits(&params->problem, at, true);
+    UNROLLED_FOR (int r = 0; r < 2; r++) visible.line[r] &= ~my_holes;
+    replace_unset(s, visible, -INFINITY);
 }

@@ -101,9 +101,7 @@ INLINE float sum_of_row(const Softmax *rows, int r) {
 // Long sums are taken in segments of SEGMENT_TERMS. A thread folds each into the float32 sums of those before it, which
 // wait in its local memory: that takes no registers, no workspace and no barrier.
 
-// float32 results promise more.
-enum { SEGMENT = (int)TYPE == EXA_FLOAT32 ? SEGMENT_TERMS / 4 : SEGMENT_TERMS };
-enum { SEGMENT_STEPS = SEGMENT / (TILES_KEYS ? TILE_QUERIES : TILE_KEYS) };
+#define SEGMENT_STEPS (longest_segment(TYPE) / (TILES_KEYS ? TILE_QUERIES : TILE_KEYS))
 
 // The last step of a segment that is not its work tile's only one has these flags.
 enum { STEP_CONTINUES = 256, STEP_RESUMES = 512, STEP_FOLDS = STEP_CONTINUES | STEP_RESUMES };
@@ -111,7 +109,7 @@ enum { STEP_CONTINUES = 256, STEP_RESUMES = 512, STEP_FOLDS = STEP_CONTINUES | S
 // Between two steps of a forward pass. Under batch invariance, a row's segments must not depend on the rest of its
 // tile.
 INLINE bool ends_segment(const Params *params, uint32_t steps_taken, int key, int next_key) {
-    if (GENERAL && params->problem.batch_invariant) return (uint32_t)(key ^ next_key) >= SEGMENT;
+    if (GENERAL && params->problem.batch_invariant) return segment_of_key(TYPE, key) != segment_of_key(TYPE, next_key);
     return steps_taken % SEGMENT_STEPS == 0;
 }
 
@@ -127,8 +125,7 @@ INLINE void fold_weighted(float4 *room, uint32_t flags, float *x, int count, con
             room = IN_LOCAL_MEMORY(room); // or all loads come first, and take too many registers
         float4 sums = flags & STEP_RESUMES ? room[i / 4] : float4{};
         float before[4] = {sums.x, sums.y, sums.z, sums.w};
-        UNROLLED_FOR (int j = 0; j < 4; j++)
-            x[i + j] = fmaf(before[j], earlier[j / 2], __fmul_rn(x[i + j], own[j / 2]));
+        UNROLLED_FOR (int j = 0; j < 4; j++) x[i + j] = fold(before[j], earlier[j / 2], x[i + j], own[j / 2]);
         room[i / 4] = make_float4(x[i], x[i + 1], x[i + 2], x[i + 3]);
     }
 }
@@ -160,7 +157,7 @@ INLINE void fold_rows(const Params *params, FoldedRows *folded, uint32_t flags, 
         float sum = flags & STEP_RESUMES ? folded->sum[r] : 0, top = fmaxf(reference, rows->reference[r]);
         float own = weight_below(params, rows->reference[r], top), earlier = weight_below(params, reference, top);
         folded->reference[r] = rows->reference[r] = top;
-        folded->sum[r] = rows->sum[r] = fmaf(sum, earlier, __fmul_rn(rows->sum[r], own));
+        folded->sum[r] = rows->sum[r] = fold(sum, earlier, sum_of_row(rows, r) / 4, own); // as a split would
         folded->own[r] = own * (units ? units[r] : 1), folded->earlier[r] = earlier;
     }
 }
@@ -172,13 +169,14 @@ INLINE void fold_output(const FoldedRows *folded, float4 *room, uint32_t flags, 
 }
 
 // Runs `step` for each step of a backward work tile, with `add` false at the start of a segment; `is_last` then says
-// whether the work tile has ended. `fold` runs after each of several segments, with `resumes` false after the first.
-#define WALK_IN_SEGMENTS(step, is_last, fold)                                                                          \
+// whether the work tile has ended. `fold_segment` runs after each of several segments, with `resumes` false after the
+// first.
+#define WALK_IN_SEGMENTS(step, is_last, fold_segment)                                                                  \
     ROLLED_FOR (bool resumes = false;; resumes = true) {                                                               \
         ROLLED_FOR (int taken = 0; taken == 0 || (!(is_last) && taken < SEGMENT_STEPS); taken++) {                     \
             bool add = taken > 0;                                                                                      \
             step;                                                                                                      \
         }                                                                                                              \
-        if (RARELY(resumes || !(is_last))) (fold);                                                                     \
+        if (RARELY(resumes || !(is_last))) (fold_segment);                                                             \
         if (is_last) break;                                                                                            \
     }

@@ -33,6 +33,11 @@ static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 INLINE int dq_box(int warp) { return BOXES == 2 ? warp / 4 : 0; }
 INLINE Slab dq_slab(const Step *step, int warp) { return warp_slab(step->slab, 16 * warp % TILE_QUERIES); }
 
+INLINE uint32_t key_tile_of(uint32_t flags) { return (flags >> STEP_FLAG_BITS) - 1; }
+INLINE bool closes_in_float32(const Params *params) {
+    return params->problem.dq.type == EXA_FLOAT32 || params->row_blocks.copies > 1;
+}
+
 // Of a last box that is not full, each warp's first pieces are all that needs summing.
 enum { WARP_DQ_BYTES = HALF_BYTES / 4, LAST_DQ_BYTES = WARP_DQ_BYTES * (K_STEPS - 4 * (BOXES - 1)) / 4 };
 
@@ -59,9 +64,10 @@ INLINE void finish_with_buffer(uint32_t job) {
 INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uint32_t n, int job) {
     int group = ROTATES ? job % WARPGROUPS : job;
     uint32_t buffer = shared_address(OWN->dq[4 * group]);
-    int64_t half = 2 * (int64_t)step->row_block + group;
-    float *sums = a->params.row_blocks.dq_sums + half * HALF_FLOATS;
-    uint32_t *semaphore = a->params.row_blocks.semaphores + half;
+    const Params *params = &a->params;
+    uint32_t tile = key_tile_of(flags);
+    float *sums = params->row_blocks.dq_sums + (2 * (int64_t)copy_of(params, step->sums, tile) + group) * HALF_FLOATS;
+    uint32_t *semaphore = params->row_blocks.semaphores + 2 * (int64_t)copy_of(params, step->row_block, tile) + group;
     bool opens = flags & STEP_OPENS_DQ, closes = flags & STEP_CLOSES_DQ;
     await_buffer(job);
     if (opens || !closes) barrier_arrive(&OWN->dq_empty[group]);
@@ -76,7 +82,7 @@ INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uin
     barrier_wait(&OWN->dq_full[group], n & 1);
     if (ROTATES) fence_shared(); // on the consumers' behalf, also for the next writer's load
     if (closes) {
-        if (a->params.problem.dq.type != EXA_FLOAT32)
+        if (!closes_in_float32(params))
             ROLLED_FOR (int warp = 4 * group; warp < 4 * group + 4; warp++)
                 store_tile_box(&a->dq, dq_slab(step, warp), dq_box(warp), shared_address(OWN->dq[warp]));
         commit_stores();
@@ -136,10 +142,13 @@ INLINE void close_dq(const Consumer *c, const Params *params, float *dq, const f
     if (LAST_DQ_BYTES == WARP_DQ_BYTES || c->at.warp < 4) note_lost_gradients(params, dq, 32);
     else note_lost_gradients(params, dq, 32 * LAST_DQ_BYTES / WARP_DQ_BYTES);
     __syncwarp();
-    if (p->dq.type != EXA_FLOAT32) stage_box(shared_address(OWN->dq[c->at.warp]), dq, 4, factor);
-    else
-        store_float32_box(&p->dq, p->head_size, dq_slab(step_at(c->at.step - 1), c->at.warp), dq_box(c->at.warp), dq, 4,
-                          factor);
+    if (!closes_in_float32(params)) return stage_box(shared_address(OWN->dq[c->at.warp]), dq, 4, factor);
+    const Step *step = step_at(c->at.step - 1);
+    Slab slab = dq_slab(step, c->at.warp);
+    int copy = params->row_blocks.copies > 1 ? copy_of(params, step->row_block, key_tile_of(c->owed)) : -1;
+    store_float32_box(destination_of(&params->dq_copies, copy, 16 * c->at.warp % TILE_QUERIES, 0, &p->dq, slab.batch,
+                                     slab.head, slab.token),
+                      slab.rows, p->head_size, dq_box(c->at.warp), dq, 4, factor);
 }
 
 INLINE void hand_over_dq(const Consumer *c, const Params *params, float *dq) {

@@ -54,8 +54,9 @@ INLINE void consume(const Arguments *a, int warp) {
         note_lost_gradients(&a->params, dq, D / 2);
 
         await_keys(&at);
-        store_rows(&a->dq, &p->dq, p->head_size, result_slab(work_tile_at(at.work_tile), 16 * warp), dq, K_STEPS,
-                   factor, TILES->k[at.k.stage] + warp * STAGING_BYTES, 0);
+        Slab slab = slab_at(at.work_tile, 16 * warp, STORE_ROWS);
+        store_rows(&a->dq, destination_of_warp(&a->params, work_tile_at(at.work_tile), 16 * warp, 0, &p->dq, slab),
+                   p->head_size, slab, dq, K_STEPS, factor, TILES->k[at.k.stage] + warp * STAGING_BYTES, 0);
         await_staging_idle();
         release_keys(&at);
     }

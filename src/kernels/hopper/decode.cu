@@ -24,32 +24,32 @@ INLINE void produce_stream_k(const Arguments *a) {
     if (!GENERAL) produce_empty_tile(&producer);
     start_run(&a->params, &run, true);
     while (find_tile(&a->params, &run, true, next_tile(&producer)))
-        produce_tile(a, &producer, reach_of_tile(&a->params, next_tile(&producer)));
+        produce_tile(a, &producer, reach_of_tile(&a->params, TILING, next_tile(&producer)));
     hand_over_empty(&producer, true);
 }
 
 // Returns whether it needs a rescue.
-INLINE bool store_output(const Params *params, const WorkTile *work_tile, int warp, const Softmax *rows,
-                         const float *o) {
-    int column = warp / 4 * VALUES + first_position();
-    Delivery to[2];
+INLINE bool store_output(const Params *params, uint32_t number, int warp, const Softmax *rows, const float *o) {
+    const WorkTile *work_tile = work_tile_at(number);
+    Corner at = corner_of(params, number, warp);
+    int column = warp / 4 * VALUES + first_position(), columns[2];
+    Delivery lines[2];
     UNROLLED_FOR (int r = 0; r < 2; r++) {
-        int line = first_line_of(warp) + first_line() + 8 * r;
-        to[r] = deliver_line(params, work_tile, line, line < lines_in(params, work_tile), column == 0,
-                             rows->reference[r], sum_of_row(rows, r));
+        HeadRow mine = place_of_line(at, first_line() + 8 * r);
+        lines[r] = deliver_line(params, work_tile, first_line_of(warp) + first_line() + 8 * r, mine, column == 0,
+                                rows->reference[r], sum_of_row(rows, r));
+        columns[r] = mine.row < at.sequence->queries ? params->problem.value_size - column : 0;
         __syncwarp();
     }
-    float factor[2] = {to[0].factor, to[1].factor};
-    bool is_whole = uniform(work_tile->room) < 0, lost = needs_rescue(params, o, VALUES / 2, factor) && is_whole;
+    float factor[2] = {lines[0].factor, lines[1].factor};
+    bool is_whole = uniform(work_tile->partial) < 0, lost = needs_rescue(params, o, VALUES / 2, factor) && is_whole;
     if (RARELY(present(&params->problem.out_rest) && is_whole))
-        store_rest(params, work_tile, first_line_of(warp), warp / 4 * VALUES, o, VALUES, factor);
+        store_rest(params, at, warp / 4 * VALUES, o, VALUES, factor);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
-        char *first = to[r].row + column * (to[r].wide ? 4 : 2);
-        int columns = first_line_of(warp) + first_line() + 8 * r < lines_in(params, work_tile)
-                          ? params->problem.value_size - column
-                          : 0;
+        bool wide = lines[r].to.is_float32;
+        char *first = lines[r].to.first + column * (wide ? 4 : 2);
         UNROLLED_FOR (int i = 2 * r; i < VALUES / 2; i += 4)
-            store_pair(first, position_of(i), position_of(i) < columns, to[r].wide, TYPE, o[i] * factor[r],
+            store_pair(first, position_of(i), position_of(i) < columns[r], wide, TYPE, o[i] * factor[r],
                        o[i + 1] * factor[r]);
     }
     return lost;
@@ -80,7 +80,7 @@ INLINE void consume(const Arguments *a, int warp) {
             fold_output(folds.rows, folds.o, c->at.flags, c->o, VALUES / 2);
             if (c->at.flags & STEP_CONTINUES) continue;
         }
-        if (RARELY(store_output(params, work_tile_at(c->at.work_tile), warp, &c->rows, c->o)))
+        if (RARELY(store_output(params, c->at.work_tile, warp, &c->rows, c->o)))
             rescue_warp(c, params, c->at.work_tile);
         c->at.work_tile++;
     }

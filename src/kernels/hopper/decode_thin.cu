@@ -7,7 +7,7 @@
 #include "kernels/hopper/load/registers.cuh"
 #include "kernels/scheduler/stream_k.cuh"
 
-enum { WARPS = TILE_KEYS / WIDTH };
+static_assert(WARPS * WIDTH == TILE_KEYS, "each warp takes its own keys");
 static_assert(TILE_QUERIES == 16 && WIDTH <= 32, "one fragment, and a lane for each key");
 static_assert(!ROW_LISTS || WIDTH == 32, "masks are read a word at a time");
 enum {
@@ -113,18 +113,22 @@ INLINE void make_weights(const Params *params, Corner at, Source source, float *
      : (type) == EXA_INT8                ? product(EXA_INT8, __VA_ARGS__)                                              \
                                          : product(EXA_FLOAT8_E5M2, __VA_ARGS__))
 
+INLINE Corner corner_of(const Params *params, const WorkTile *work_tile) {
+    return Corner{&work_tile->sequence,   work_tile->batch, work_tile->head, work_tile->first, 0, {},
+                  (uint32_t)params->group};
+}
+
 // Each operand's registers are loaded again as soon as they have been used.
 INLINE void walk_keys(const Params *params, const WorkTile *work_tile, Range blocks, int warp, Sums *sums) {
     const Problem *p = &params->problem;
-    Reach reach = window_reach(&work_tile->sequence, rows_of_tile(params, work_tile));
+    Reach reach = window_reach(&work_tile->sequence, rows_of_tile(params, TILING, work_tile));
     Range keys = intersect(reach.any, Range{blocks.begin * TILE_KEYS, blocks.end * TILE_KEYS});
-    Corner at = {&work_tile->sequence, work_tile->batch, work_tile->head, work_tile->first,
-                 (keys.begin / WIDTH + warp) * WIDTH};
-    at.group = params->group;
+    Corner at = corner_of(params, work_tile);
+    at.key = (keys.begin / WIDTH + warp) * WIDTH;
     Operands x;
     uint64_t page = early_page(p, work_tile, keys, at.key + TILE_KEYS);
     Source next = look_up(p, work_tile, keys, at.key, early_page(p, work_tile, keys, at.key));
-    load_queries(p, at, &x), load_keys(p, next, &x), load_values(p, next, &x), ready_queries(&x);
+    load_queries(p, at, &x), load_keys(p, next, &x), load_values(p, next, &x), ready_queries(p, &x);
     ROLLED_FOR (int end = uniform(keys.end); uniform(at.key) < end; at.key += TILE_KEYS) {
         float s[SCORES];
         uint32_t weights[SCORES / 2];
@@ -162,22 +166,23 @@ INLINE bool combine_warps(const Params *params, const WorkTile *work_tile, int w
             UNROLLED_FOR (int i = 0; i < 2 * BOXES; i++)
                 x[i / 2][i % 2] += weight * own->sums[w][line][i / 2 * BOX_COLUMNS + 2 * lane() + i % 2];
         }
-        Delivery to = deliver_line(params, work_tile, line, true, lane() == 0, top, total);
+        HeadRow at = line_of_tile(params, TILING, work_tile, line);
+        Delivery done = deliver_line(params, work_tile, line, at, lane() == 0, top, total);
         UNROLLED_FOR (int box = 0; box < BOXES; box++) {
             int column = box * BOX_COLUMNS + 2 * lane();
-            store_pair(to.row, column, column < params->problem.value_size, to.wide, TYPE, x[box][0] * to.factor,
-                       x[box][1] * to.factor);
+            store_pair(done.to.first, column, column < params->problem.value_size, done.to.is_float32, TYPE,
+                       x[box][0] * done.factor, x[box][1] * done.factor);
         }
-        if (RARELY(present(&params->problem.out_rest)) && work_tile->room < 0)
+        if (RARELY(present(&params->problem.out_rest)) && work_tile->partial < 0)
             UNROLLED_FOR (int box = 0; box < BOXES; box++)
                 if (box * BOX_COLUMNS + 2 * lane() < params->problem.value_size)
-                    store_rest_of_pair(&params->problem, work_tile->batch, head_of_line(params, work_tile, line),
-                                       work_tile->sequence.q_start + row_of_line(params, work_tile, line),
-                                       box * BOX_COLUMNS + 2 * lane(), x[box], to.factor);
+                    store_rest_of_pair(&params->problem, work_tile->batch, at.head,
+                                       work_tile->sequence.q_start + at.row, box * BOX_COLUMNS + 2 * lane(), x[box],
+                                       done.factor);
         lost |= may_be_lost(x[0], 2 * BOXES) && may_be_rescued(params, total);
     }
     __syncthreads();
-    return __any_sync(ALL_LANES, lost && work_tile->room < 0);
+    return __any_sync(ALL_LANES, lost && work_tile->partial < 0);
 }
 
 KERNEL __launch_bounds__(32 * WARPS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Arguments a) {
@@ -188,7 +193,7 @@ KERNEL __launch_bounds__(32 * WARPS, RESIDENTS) KERNEL_NAME(const __grid_constan
     *(volatile uint32_t *)&run->start = touch_argument(params);
     start_run(params, run, warp == 0);
     const WorkTile *work_tile = &own.work_tiles[warp];
-    enum { STRIDE = WARPS * SEGMENT_STEPS }; // each warp has only its share of a segment's terms
+    const int stride = WARPS * SEGMENT_STEPS; // each warp has only its share of a segment's terms
     Sums sums;
     FoldedRows rows[1];
     float4 o[D / 8];
@@ -203,8 +208,8 @@ KERNEL __launch_bounds__(32 * WARPS, RESIDENTS) KERNEL_NAME(const __grid_constan
             if (!resumes) left = Range{uniform(work_tile->blocks.begin), uniform(work_tile->blocks.end)};
             bool is_folded = resumes && left.begin >= left.end;
             if (!is_folded) sums = Sums{{{-INFINITY, -INFINITY}}};
-            walk_keys(params, work_tile, Range{left.begin, min(left.begin + STRIDE, left.end)}, warp, &sums);
-            left.begin += STRIDE;
+            walk_keys(params, work_tile, Range{left.begin, min(left.begin + stride, left.end)}, warp, &sums);
+            left.begin += stride;
             flags = (resumes && !is_folded ? STEP_RESUMES : 0) | (left.begin < left.end ? STEP_CONTINUES : 0);
             if (RARELY(flags)) break;
             lost = combine_warps(params, work_tile, warp, &sums, &own), left.end = 0;
@@ -214,8 +219,7 @@ KERNEL __launch_bounds__(32 * WARPS, RESIDENTS) KERNEL_NAME(const __grid_constan
             fold_output(rows, o, flags, sums.o, D / 2);
             sums.units[0] = sums.units[1] = 1;
         } else {
-            ROLLED_FOR (int line = warp; line < TILE_QUERIES; line += WARPS)
-                rescue_lines(params, work_tile, Range{line, line + 1}, Range{0, D});
+            rescue_lines(params, corner_of(params, work_tile), warp, WARPS, Range{0, D});
             sums = Sums{};
         }
     }

@@ -11,19 +11,20 @@ typedef struct {
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
 // Stores the rows' LSE, and gives what their output must be multiplied by.
-INLINE void finish_rows(const Params *params, const WorkTile *work_tile, int warp, const Softmax *rows, bool is_split,
+INLINE void finish_rows(const Params *params, uint32_t work_tile, int warp, const Softmax *rows, int partial,
                         float *factor) {
-    Slab slab = result_slab(work_tile, first_line_of(warp));
+    Slab slab = slab_at(work_tile, first_line_of(warp), STORE_ROWS);
     float sums[2] = {sum_of_row(rows, 0), sum_of_row(rows, 1)}, lse[2];
     int line = first_line() + 8 * (lane() % 4);
-    bool writes = line < slab.rows && half_of(warp) == 0;
-    if (is_split) {
-        UNROLLED_FOR (int r = 0; r < 2; r++)
-            factor[r] = keep_partial(params, slab.batch, slab.head, slab.token + line, line / 8 == r && writes,
-                                     rows->reference[r], sums[r]);
+    bool writes = line < slab.rows && half_of(warp) == 0, is_low = line < 8;
+    if (partial >= 0) {
+        factor[0] = factor[1] = 1;
+        if (writes)
+            keep_statistics(&params->partials, partial, first_line_of(warp) + line,
+                            is_low ? rows->reference[0] : rows->reference[1], is_low ? sums[0] : sums[1]);
     } else {
         finish_rows_of_head(params, slab.head, 2, rows->reference, sums, factor, lse);
-        if (writes) store_lse(&params->problem, slab.batch, slab.head, slab.token + line, line < 8 ? lse[0] : lse[1]);
+        if (writes) store_lse(&params->problem, slab.batch, slab.head, slab.token + line, is_low ? lse[0] : lse[1]);
     }
     if (FP8) factor[0] *= rows->value_scale, factor[1] *= rows->value_scale;
     __syncwarp();
@@ -31,10 +32,13 @@ INLINE void finish_rows(const Params *params, const WorkTile *work_tile, int war
 
 INLINE void store_output(const Arguments *a, uint32_t work_tile, int warp, bool is_float32, const float *factor,
                          const float *o) {
-    Slab slab = result_slab(work_tile_at(work_tile), first_line_of(warp));
+    const Problem *p = &a->params.problem;
+    Slab slab = slab_at(work_tile, first_line_of(warp), STORE_ROWS);
     int box = half_of(warp) * VALUE_BOXES;
     if (is_float32)
-        store_float32_rows(&a->params.problem.out, a->params.problem.value_size, slab, box, o, VALUE_K_STEPS, factor);
+        store_float32_rows(
+            destination_of_warp(&a->params, work_tile_at(work_tile), first_line_of(warp), 0, &p->out, slab), slab.rows,
+            p->value_size, box, o, VALUE_K_STEPS, factor);
     else
         store_staged_rows(&a->out, slab, box, o, VALUE_K_STEPS, factor, ((Shared *)shared_memory)->staging[warp],
                           work_tile * VALUE_BOXES);
@@ -84,7 +88,7 @@ INLINE void change_tiles(Consumer *c, const Arguments *a, bool has_output, Store
     issue_qk(c);
     issue_pv(c, has_output);
     pass_turn(c->at.warp);
-    finish_rows(params, work_tile_at(stored->work_tile), c->at.warp, &finished, false, stored->factor);
+    finish_rows(params, stored->work_tile, c->at.warp, &finished, -1, stored->factor);
     prepare_scores(c, params);
     MMA_WAIT(1);
     first_softmax(c, params);
@@ -95,7 +99,7 @@ INLINE void change_tiles(Consumer *c, const Arguments *a, bool has_output, Store
     stored->is_lost = needs_rescue(params, c->o, VALUES / 2, stored->factor);
 }
 
-// Ends a work tile or a segment with nothing else in flight. Returns whether it has stored the work tile.
+// Ends a work tile or a segment with nothing else in flight. Returns whether it has stored the output.
 INLINE bool drain(Consumer *c, const Arguments *a, bool has_output, uint32_t flags, Folds *folds, Stored *stored) {
     const Params *params = &a->params;
     issue_pv(c, has_output);
@@ -104,14 +108,15 @@ INLINE bool drain(Consumer *c, const Arguments *a, bool has_output, uint32_t fla
         fold_rows(params, folds->rows, flags, &c->rows, FP8 ? units : NULL);
         c->rows.value_scale = 1;
     }
-    finish_rows(params, work_tile_at(stored->work_tile), c->at.warp, &c->rows, params->schedule.split_bits,
-                stored->factor);
+    int partial = uniform(work_tile_at(stored->work_tile)->partial);
+    finish_rows(params, stored->work_tile, c->at.warp, &c->rows, partial, stored->factor);
     await_output(c, true);
     if (RARELY(flags & STEP_FOLDS)) fold_output(folds->rows, folds->o, flags, c->o, VALUES / 2);
     if (flags & STEP_CONTINUES) return false;
-    store_output(a, stored->work_tile, c->at.warp, params->problem.out.type == EXA_FLOAT32, stored->factor, c->o);
-    stored->is_lost = needs_rescue(params, c->o, VALUES / 2, stored->factor) && !params->schedule.split_bits;
-    return true;
+    if (flags & STEP_DRAINS) await_staging_idle(); // the next tile counts on this one's having used it
+    store_output(a, stored->work_tile, c->at.warp, flags & STEP_DRAINS, stored->factor, c->o);
+    stored->is_lost = needs_rescue(params, c->o, VALUES / 2, stored->factor) && partial < 0;
+    return partial < 0;
 }
 
 // One stream of steps over the CTA's work tiles, until one needs more than change_tiles does. If `drains`, nothing is
@@ -133,15 +138,15 @@ INLINE bool stream_tiles(Consumer *c, const Arguments *a, bool *drains, Folds *f
         has_output = take_later_steps(c, params);
         stored->work_tile = c->at.work_tile, flags = c->at.flags;
         c->at.work_tile += !(flags & STEP_CONTINUES);
-        *drains = flags & STEP_FOLDS || params->problem.out.type == EXA_FLOAT32 || !begin_tile(c, params);
+        *drains = flags & (STEP_FOLDS | STEP_DRAINS) || !begin_tile(c, params);
         if (*drains) break;
         change_tiles(c, a, has_output, stored);
     } while (!RARELY(stored->is_lost || present(&params->problem.out_rest)));
     stored->is_lost &= !*drains;
     if (*drains && !drain(c, a, has_output, flags, folds, stored)) return true;
     if (present(&params->problem.out_rest))
-        store_rest(params, work_tile_at(stored->work_tile), first_line_of(c->at.warp), half_of(c->at.warp) * VALUES,
-                   c->o, VALUES, stored->factor);
+        store_rest(params, corner_of(params, stored->work_tile, c->at.warp), half_of(c->at.warp) * VALUES, c->o, VALUES,
+                   stored->factor);
     return true;
 }
 
@@ -167,7 +172,7 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
     if (threadIdx.x == 0) init_query_tiles();
     __syncthreads();
     if (warp < 4) run_producer_warps(&a, warp);
-    else if (FP8 && warp >= 4 + CONSUMER_WARPS) dequantize_values(warp - 4 - CONSUMER_WARPS);
+    else if (WIDENS && warp >= 4 + CONSUMER_WARPS) dequantize_values(warp - 4 - CONSUMER_WARPS);
     else if (GATHERS && warp >= 4 + CONSUMER_WARPS) gather(&a.params, warp - 4 - CONSUMER_WARPS);
     else consume(&a, warp - 4);
 }

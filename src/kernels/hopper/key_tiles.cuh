@@ -61,6 +61,7 @@ INLINE void load_step(const Arguments *a, Producer *producer, const WorkTile *wo
     Step step = {slab, verdict % (1 << STEP_FLAG_BITS) | next_semaphore << STEP_FLAG_BITS, block.row,
                  origin_of(&a->params, work_tile->batch, block.head)};
     step.row_block = block.row_block, step.semaphore = verdict >> STEP_FLAG_BITS;
+    step.sums = sums_of_block(&a->params, TILING, work_tile, block);
     Barrier *full = &TILES->rows_full[stage];
     if (elected()) publish_step(&TILES->queues, producer->steps, step);
     if (FUSED) barrier_wait(&TILES->rows_empty[stage], producer->rows.phase); // its consumers have fenced
@@ -78,22 +79,21 @@ INLINE void load_step(const Arguments *a, Producer *producer, const WorkTile *wo
 
 INLINE void produce_tile(const Arguments *a, Producer *producer, const WorkTile *work_tile) {
     const Params *params = &a->params;
-    Range blocks = query_blocks_of(params, work_tile);
-    Walk walk = start_walk(uniform(blocks.end - blocks.begin) * params->group);
+    Candidates blocks = query_blocks_of(params, TILING, work_tile);
+    Walk walk = start_walk(uniform(blocks.count));
     for (uint32_t verdict = 0; !(verdict & STEP_LAST);) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
-            give_verdicts(&walk, mine < walk.count ? judge_queries(params, work_tile,
-                                                                   query_block(params, work_tile, blocks.end - 1, mine),
-                                                                   STEP_FLAG_BITS)
-                                                   : 0);
+            QueryBlock block = query_block(params, TILING, work_tile, block_of_candidate(blocks, mine));
+            give_verdicts(&walk,
+                          mine < walk.count ? judge_queries(params, TILING, work_tile, block, STEP_FLAG_BITS) : 0);
         }
         int candidate;
         verdict = take_step(&walk, &candidate);
         if (!verdict) continue;
-        QueryBlock block = query_block(params, work_tile, blocks.end - 1, candidate);
+        QueryBlock block = query_block(params, TILING, work_tile, block_of_candidate(blocks, candidate));
         if (!(verdict & STEP_REAL)) { // no rows, so its dQ goes nowhere
-            block.row = work_tile->sequence.queries,
+            block.row = work_tile->sequence.queries, block.head = 0;
             block.row_block = params->problem.heads * params->row_blocks.row_blocks_per_head;
             verdict |= STEP_OPENS_DQ | STEP_CLOSES_DQ;
         }
@@ -107,10 +107,10 @@ INLINE void produce(const Arguments *a) {
     fence_global(); // TMA reads what that kernel wrote
     for (;; producer.work_tiles++) {
         // Even the first work tile is claimed: a CTA that has not started must not hold one that others wait for.
-        uint32_t stage = producer.work_tiles % K_STAGES, claim = 0;
-        if (lane() == 0) claim = atomicAdd(a->params.schedule.counter, 1);
+        uint32_t stage = producer.work_tiles % K_STAGES, queue = 0, claim;
         WorkTile *work_tile = &TILES->queues.work_tiles[producer.work_tiles % QUEUE];
-        bool exists = describe_tile(&a->params, uniform(claim), work_tile);
+        bool exists = take_claim(&a->params.schedule, &queue, &claim);
+        if (exists) describe_tile(&a->params, TILING, claim, work_tile), record_split(&a->params, work_tile);
         if (elected()) {
             if (exists) prefetch_tile(&a->k, tile_slab(work_tile)), prefetch_tile(&a->v, tile_slab(work_tile));
             else work_tile->batch = -1;
@@ -169,7 +169,10 @@ INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, c
     const Problem *p = &a->params.problem;
     note_lost_gradients(&a->params, sums, 8 * k_steps_of(of_keys));
     float gain = of_keys ? a->params.scoring.after_gain : MAY_DROP ? p->dropout_gain : 1, factor[2] = {gain, gain};
-    Slab slab = result_slab(work_tile_at(at), 16 * at->warp % TILE_KEYS);
-    store_rows(of_keys ? &a->dk : &a->dv, of_keys ? &p->dk : &p->dv, of_keys ? p->head_size : p->value_size, slab, sums,
-               k_steps_of(of_keys), factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
+    int line = 16 * at->warp % TILE_KEYS;
+    Slab slab = warp_slab(tile_slab(work_tile_at(at)), line);
+    Destination to = destination_of_warp(&a->params, work_tile_at(at), line, of_keys ? 0 : p->head_size,
+                                         of_keys ? &p->dk : &p->dv, slab);
+    store_rows(of_keys ? &a->dk : &a->dv, to, of_keys ? p->head_size : p->value_size, slab, sums, k_steps_of(of_keys),
+               factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
 }

@@ -14,7 +14,7 @@ enum { MAY_REDO = LATE_GUARD && !BOUNDED }; // a step's scores, so its K and Q a
 static_assert(!LATE_GUARD || !GENERAL, "the late guard cannot redo what a general variant adds to scores");
 // A rescaling of the output hides under the next scores. In decoding, ptxas would then wait for those, dropout has no
 // registers to carry it there, and at head size 64 it costs 4%.
-enum { RESCALES_LATE = D > 64 && !PACKED_GQA && (int)KIND != DROPPED_KIND };
+enum { RESCALES_LATE = D > 64 && !DECODES && (int)KIND != DROPPED_KIND };
 // Tanh and exponentials share their hardware. A turn that lasts through the tanh keeps warpgroups from wanting it at
 // once.
 enum { CAPS_IN_TURN = BOUNDED };
@@ -80,7 +80,7 @@ INLINE void issue_pv(Consumer *c, bool add) {
 
 INLINE void prepare_scores(Consumer *c, const Params *params) {
     c->visible = visible_bits(&params->problem, corner_at(params, &c->at), c->at.flags & STEP_EDGE);
-    if (GATHERS && RARELY(c->at.flags & STEP_EDGE))
+    if ((GATHERS || TAKES_PAGES) && RARELY(c->at.flags & STEP_EDGE))
         UNROLLED_FOR (int r = 0; r < 2; r++) c->visible.line[r] &= ~my_positions(TILES->holes[c->at.k.stage]);
     start_early(params, corner_at(params, &c->at), &c->early);
 }
@@ -207,8 +207,8 @@ INLINE void later_softmax(Consumer *c, const Params *params, bool values) {
 
 // No product is in flight.
 INLINE void rescue_warp(Consumer *c, const Params *params, uint32_t work_tile) {
-    int line = first_line_of(c->at.warp), column = half_of(c->at.warp) * VALUES;
-    rescue_lines(params, work_tile_at(work_tile), Range{line, line + 16}, Range{column, column + VALUES});
+    int column = half_of(c->at.warp) * VALUES;
+    rescue_lines(params, corner_of(params, work_tile, c->at.warp), 0, 1, Range{column, column + VALUES});
     // The next products would otherwise count as using these, and leave the rescue no registers.
     UNROLLED_FOR (int i = 0; i < SCORES; i++) c->s[i] = 0;
     UNROLLED_FOR (int i = 0; i < VALUES / 2; i++) c->o[i] = 0;

@@ -8,20 +8,19 @@
 #include "kernels/fragment/masking.cuh"
 #include "kernels/fragment/softmax.cuh"
 #include "kernels/hopper/tiles.cuh"
-#include "kernels/scheduler/claims.cuh"
 
 enum {
     // The producer runs ahead by no more than the buffers that it fills, so entries need no barrier to free them.
     QUEUE = 8,
     CONSUMER_WARPS = 4 * WARPGROUPS,
     // A CTA's warps are the producer's warpgroup, the consumers, and those that gather or dequantize.
-    LOADER_WARPS = GATHERS || FP8 ? 4 * (3 - WARPGROUPS) : 0,
+    LOADER_WARPS = GATHERS || WIDENS ? 4 * (3 - WARPGROUPS) : 0,
     THREADS = 32 * (4 + CONSUMER_WARPS + LOADER_WARPS),
     PRODUCER_REGISTERS = WARPGROUPS == 1   ? 56
                          : WARPGROUPS == 3 ? 32
-                         : PACKED_GQA      ? 40
+                         : DECODES         ? 40
                                            : 24,
-    LOADER_REGISTERS = FP8               ? 40
+    LOADER_REGISTERS = WIDENS            ? 40
                        : WARPGROUPS == 1 ? 112
                                          : 72,
     CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - LOADER_WARPS / 4 * LOADER_REGISTERS) / WARPGROUPS / 8 * 8,
@@ -34,6 +33,7 @@ enum {
     STEP_END = 64,        // there are no more work tiles
     STEP_NO_VALUES = 128, // FP8: its values count as zeros
     STEP_FLAG_BITS = 8,
+    STEP_DRAINS = 1024, // forward: its results are float32, which go straight from the registers
 };
 
 typedef struct {
@@ -42,13 +42,16 @@ typedef struct {
     int32_t first;     // row or key
     RandomPair origin; // of the dropout generator
     union {
+        int32_t sums;    // key tiles: of dQ
+        int32_t skipped; // keys at the tile's start that no row sees, and whose pages are not read
+    };
+    union {
         // Key tiles: see RowBlocks. The row block's turn must first reach `semaphore`; the bits above the flags hold
         // its next value.
         struct {
             int32_t row_block;
             uint32_t semaphore;
         };
-        int32_t skipped; // gathering: keys at the tile's start that no row sees, and which are not read
         struct {
             float key_scale, value_scale; // FP8
         };
@@ -98,7 +101,7 @@ INLINE void start_ping_pong(int warp) {
 }
 
 // Warps that await steps by themselves. Consumers see a step when its buffer is full.
-enum { HAS_FOLLOWERS = !FP8 && (int)PASS != BACKWARD_KEYS_PASS };
+enum { HAS_FOLLOWERS = (int)PASS != BACKWARD_KEYS_PASS };
 
 INLINE const Step *await_step(Queues *queues, uint32_t n) {
     barrier_wait(&queues->step_full[n % QUEUE], n / QUEUE & 1);
@@ -108,9 +111,9 @@ INLINE const Step *await_step(Queues *queues, uint32_t n) {
 INLINE void publish_step(Queues *queues, uint32_t n, Step step) {
     Step *entry = &queues->steps[n % QUEUE];
     entry->slab = step.slab, entry->flags = step.flags, entry->first = step.first;
-    if (KEYS_DOWN) entry->row_block = step.row_block, entry->semaphore = step.semaphore;
+    if (KEYS_DOWN) entry->row_block = step.row_block, entry->semaphore = step.semaphore, entry->sums = step.sums;
     if (MAY_DROP) entry->origin = step.origin;
-    if (GATHERS) entry->skipped = step.skipped;
+    if (GATHERS || TAKES_PAGES) entry->skipped = step.skipped;
     if (FP8) entry->key_scale = step.key_scale, entry->value_scale = step.value_scale;
     if (HAS_FOLLOWERS) barrier_arrive(&queues->step_full[n % QUEUE]);
 }
@@ -122,16 +125,29 @@ INLINE Slab tile_slab(const WorkTile *work_tile) {
     return slab;
 }
 
-// Where a warp's results go.
-INLINE Slab result_slab(const WorkTile *work_tile, int first_row) {
-    Slab slab = warp_slab(tile_slab(work_tile), first_row);
-    slab.head = work_tile->room;
-    return slab;
+// Where the results of a warp go, whose lines start at `line` in the tile and at `slab` in the tensor.
+INLINE Destination destination_of_warp(const Params *params, const WorkTile *work_tile, int line, int column,
+                                       const View *view, Slab slab) {
+    return destination_of(&params->partials, work_tile->partial, line, column, view, slab.batch, slab.head, slab.token);
+}
+
+// Takes the next claim from one of the queues, and from the other once that is empty. Returns false if both are.
+INLINE bool take_claim(const Schedule *schedule, uint32_t *queue, uint32_t *claim) {
+    ROLLED_FOR (int tries = schedule->has_queues && !BACKWARD;; tries--, *queue ^= 1) {
+        uint32_t number = lane() == 0 ? atomicAdd(schedule->counters + *queue, 1) : 0, end = schedule->claims;
+        if (schedule->ranking) {
+            int2 ends = *(const int2 *)schedule->ranking->ends;
+            number += *queue ? ends.x : 0, end = *queue ? ends.y : ends.x;
+        }
+        *claim = uniform(number);
+        if (*claim < (uint32_t)uniform(end)) return true;
+        if (!tries) return false;
+    }
 }
 
 // Brings a step's bias into L2, so that the consumers' loads do not wait for memory.
 INLINE void prefetch_bias(const Params *params, Slab rows, int key, int keys) {
-    bool wanted = GENERAL && !PACKED_GQA && params->scoring.bias_in_pairs;
+    bool wanted = GENERAL && !DECODES && params->scoring.bias_in_pairs;
     if (!wanted) return;
     ROLLED_FOR (int row = lane(); row < rows.rows; row += 32) {
         const char *first = element(&params->problem.bias, rows.batch, rows.head, rows.token + row, key);

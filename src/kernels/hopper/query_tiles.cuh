@@ -6,9 +6,9 @@
 
 enum {
     KEPT_TILES = BACKWARD ? 2 : 1,
-    KEY_STAGE_BYTES = (1 + FP8) * KEY_TILE_BYTES, // FP8 values arrive behind their keys
-    HAS_SCHEDULER = !PACKED_GQA,
-    DEQUANTIZING_WARPS = FP8 ? LOADER_WARPS : 0,
+    KEY_STAGE_BYTES = (1 + WIDENS) * KEY_TILE_BYTES, // FP8 values arrive behind their keys
+    HAS_SCHEDULER = !DECODES,
+    DEQUANTIZING_WARPS = WIDENS ? LOADER_WARPS : 0,
     VALUE_WARPS = GATHERS && !MLA ? LOADER_WARPS / 2 : 0,
     KEY_WARPS = GATHERS ? LOADER_WARPS - VALUE_WARPS : 0, // they load Q too
     // A loading warp moves a strip of rows at a time, each looked up by one lane.
@@ -23,8 +23,9 @@ typedef struct {
     Queues queues;
     Barrier q_full[Q_STAGES], q_empty[Q_STAGES], k_full[K_STAGES], k_empty[K_STAGES], v_full[V_STAGES],
         v_empty[V_STAGES];
-    Barrier tile_wanted, tile_found;                        // between the producer and the scheduler warp
-    Reach reach;                                            // of the work tile found
+    Barrier tile_wanted, tile_found;                                     // between the producer and the scheduler warp
+    Reach reach;                                                         // of the work tile found
+    HeadRow fragments[PACKS ? QUEUE : 1][TILE_QUERIES / FRAGMENT_LINES]; // where those of each work tile lie
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each key whose page lies outside the pool
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
     char k[K_STAGES][KEY_STAGE_BYTES];
@@ -38,11 +39,12 @@ INLINE void init_query_tiles(void) {
     init_barriers(TILES->q_full, Q_STAGES, KEY_WARPS ? TILE_QUERIES / STRIP * STRIP_ARRIVALS : 1);
     int gathered_keys = TILE_KEYS / STRIP * STRIP_ARRIVALS;
     init_barriers(TILES->k_full, K_STAGES, KEY_WARPS ? gathered_keys : 1);
-    init_barriers(TILES->v_full, V_STAGES, VALUE_WARPS ? gathered_keys : FP8 ? DEQUANTIZING_WARPS : 1);
+    init_barriers(TILES->v_full, V_STAGES, VALUE_WARPS ? gathered_keys : WIDENS ? DEQUANTIZING_WARPS : 1);
     init_barriers(TILES->q_empty, Q_STAGES, CONSUMER_WARPS);
     init_barriers(TILES->k_empty, K_STAGES, CONSUMER_WARPS + DEQUANTIZING_WARPS);
     init_barriers(TILES->v_empty, V_STAGES, CONSUMER_WARPS);
     if (HAS_SCHEDULER) barrier_init(&TILES->tile_wanted, 1), barrier_init(&TILES->tile_found, 1);
+    UNROLLED_FOR (int i = 0; i < TAKES_PAGES * K_STAGES * TILE_KEYS / 32; i++) ((uint32_t *)TILES->holes)[i] = 0;
     fence_shared();
 }
 
@@ -58,14 +60,29 @@ INLINE const Step *step_at(const Cursor *at) { return &TILES->queues.steps[at->s
 INLINE int first_line_of(int warp) { return 16 * (HALVES ? warp % 4 : warp); } // within the tile
 INLINE int half_of(int warp) { return HALVES ? warp / 4 : 0; }
 
-INLINE Corner corner_of(const Params *params, const WorkTile *work_tile, int warp) {
-    Corner corner = {&work_tile->sequence, work_tile->batch, work_tile->head, work_tile->first + first_line_of(warp)};
+// Of the fragment that starts at a line of a work tile. If it DECODES, of the line in its plane.
+INLINE HeadRow fragment_at(uint32_t work_tile, int line) {
+    if (PACKS) return TILES->fragments[work_tile % QUEUE][line / FRAGMENT_LINES];
+    return HeadRow{work_tile_at(work_tile)->head, work_tile_at(work_tile)->first + line};
+}
+
+// Up to `rows` rows of one head, from there.
+INLINE Slab slab_at(uint32_t work_tile, int line, int rows) {
+    const WorkTile *tile = work_tile_at(work_tile);
+    HeadRow at = fragment_at(work_tile, line);
+    return Slab{tile->batch, at.head, tile->sequence.q_start + at.row,
+                min(max(tile->sequence.queries - at.row, 0), rows)};
+}
+
+INLINE Corner corner_of(const Params *params, uint32_t work_tile, int warp) {
+    HeadRow at = fragment_at(work_tile, first_line_of(warp));
+    Corner corner = {&work_tile_at(work_tile)->sequence, work_tile_at(work_tile)->batch, at.head, at.row};
     corner.group = params->group;
     return corner;
 }
 
 INLINE Corner corner_at(const Params *params, const Cursor *at) {
-    Corner corner = corner_of(params, work_tile_at(at->work_tile), at->warp);
+    Corner corner = corner_of(params, at->work_tile, at->warp);
     corner.key = step_at(at)->first, corner.origin = step_at(at)->origin;
     return corner;
 }

@@ -29,17 +29,21 @@ INLINE const CUtensorMap *map_of_box(const InputMap *input, int box) {
     return is_narrow(box) ? &input->narrow : &input->map.encoded;
 }
 
-// Returns the bytes that the barrier must expect.
-INLINE int load_tile(void *to, int tile_rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
+// Fills so many `rows` of a tile. Returns the bytes that the barrier must expect.
+INLINE int load_rows(void *to, int tile_rows, int rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
     int row_bytes = 0;
     UNROLLED_FOR (int box = 0; box < boxes; box++) {
         uint32_t room = shared_address(to) + box * tile_rows * ROW_BYTES;
         bool exists = has_box(&input->map, slab, box);
         if (exists) load_box(room, map_of_box(input, box), slab, box, barrier);
-        else load_bytes(room, empty_box, tile_rows * ROW_BYTES, barrier);
+        else load_bytes(room, empty_box, rows * ROW_BYTES, barrier);
         row_bytes += exists && is_narrow(box) ? 2 * narrow_columns(D) : ROW_BYTES;
     }
-    return tile_rows * row_bytes;
+    return rows * row_bytes;
+}
+
+INLINE int load_tile(void *to, int tile_rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
+    return load_rows(to, tile_rows, tile_rows, boxes, input, slab, barrier);
 }
 
 INLINE void prefetch_tile(const InputMap *input, Slab slab) {
@@ -51,19 +55,19 @@ INLINE void store_tile_box(const TensorMap *map, Slab slab, int box, uint32_t fr
     if (has_box(map, slab, box)) store_box(&map->encoded, slab, box, from);
 }
 
-// Loads the k-th piece along the head size of 16 rows of a tile.
+// Loads the matrix at the k-th k-step of 16 rows of a tile.
 INLINE void load_tile_matrix(uint32_t *matrix, const void *tile, int tile_rows, int row, int k) {
     load_matrix(matrix, matrix_address(shared_address(tile) + (k / 4 * tile_rows + row) * ROW_BYTES, k % 4));
 }
 
-// s = (64 rows of `lines`, from `first`) x `positions`', over `depth` pieces. The first `held` come from registers.
-INLINE void issue_scores(float *s, int depth, const void *lines, int first, const uint32_t *pieces, int held,
+// s = (64 rows of `lines`, from `first`) x `positions`', over `depth` k-steps. The first `held` come from registers.
+INLINE void issue_scores(float *s, int depth, const void *lines, int first, const uint32_t *matrices, int held,
                          const void *positions) {
     uint64_t a = descriptor(shared_address(lines) + first * ROW_BYTES, 16),
              b = descriptor(shared_address(positions), 16);
     UNROLLED_FOR (int k = 0; k < depth; k++) {
         uint64_t right = b + (k / 4 * WIDTH * ROW_BYTES + k % 4 * 32) / 16;
-        if (k < held) mma_registers_nt(WIDTH, s, pieces + 4 * k, right, k > 0);
+        if (k < held) mma_registers_nt(WIDTH, s, matrices + 4 * k, right, k > 0);
         else mma_shared_nt(WIDTH, s, a + (k / 4 * HEIGHT * ROW_BYTES + k % 4 * 32) / 16, right, k > 0);
     }
     mma_commit();
@@ -73,7 +77,7 @@ INLINE void issue_scores(float *s, int depth, const void *lines, int first, cons
 INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights, const void *positions, bool add) {
     uint64_t b = descriptor(shared_address(positions), WIDTH * ROW_BYTES);
     // One instruction must fit the registers that a thread starts with, and loading warps leave only 128.
-    int part = (GATHERS || FP8) && columns > 128 ? 128 : columns;
+    int part = (GATHERS || WIDENS) && columns > 128 ? 128 : columns;
     UNROLLED_FOR (int first = 0; first < columns; first += part)
         UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++)
             mma_registers_nn(part, sums + first / 2, weights + 4 * k,
@@ -88,20 +92,20 @@ INLINE Slab warp_slab(Slab tile, int first_row) {
 }
 
 // One box of float32 output goes straight from the registers. A thread's two lines have a factor each.
-INLINE void store_float32_box(const View *view, int columns, Slab slab, int box, const float *x, int pieces,
+INLINE void store_float32_box(Destination to, int rows, int columns, int box, const float *x, int k_steps,
                               const float *factor) {
     int column = box * BOX_COLUMNS + first_position();
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         int line = first_line() + 8 * r;
-        float *row = (float *)view->data + index_of(view, slab.batch, slab.head, slab.token + line, 0) + column;
-        UNROLLED_FOR (int i = 2 * r; i < 8 * pieces; i += 4)
-            if (line < slab.rows && column + position_of(i) < columns)
+        float *row = (float *)to.first + line * to.stride + column;
+        UNROLLED_FOR (int i = 2 * r; i < 8 * k_steps; i += 4)
+            if (line < rows && column + position_of(i) < columns)
                 *(float2 *)(row + position_of(i)) = make_float2(x[i] * factor[r], x[i + 1] * factor[r]);
     }
 }
 
-INLINE void stage_box(uint32_t staging, const float *x, int pieces, const float *factor) {
-    UNROLLED_FOR (int k = 0; k < pieces; k++) {
+INLINE void stage_box(uint32_t staging, const float *x, int k_steps, const float *factor) {
+    UNROLLED_FOR (int k = 0; k < k_steps; k++) {
         uint32_t matrix[4];
         UNROLLED_FOR (int i = 0; i < 4; i++)
             matrix[i] = pack_pair(OUT_TYPE, x[8 * k + 2 * i] * factor[i % 2], x[8 * k + 2 * i + 1] * factor[i % 2]);
@@ -112,21 +116,21 @@ INLINE void stage_box(uint32_t staging, const float *x, int pieces, const float 
 // This warp's own room for boxes on their way out, used in turn. One variant needs half of it for keys.
 enum { STAGING_BOXES = D == 192 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
 
-INLINE void store_float32_rows(const View *view, int columns, Slab slab, int first_box, const float *x, int pieces,
+INLINE void store_float32_rows(Destination to, int rows, int columns, int first_box, const float *x, int k_steps,
                                const float *factor) {
-    UNROLLED_FOR (int box = 0; 4 * box < pieces; box++)
-        store_float32_box(view, columns, slab, first_box + box, x + 32 * box, min(pieces - 4 * box, 4), factor);
+    UNROLLED_FOR (int box = 0; 4 * box < k_steps; box++)
+        store_float32_box(to, rows, columns, first_box + box, x + 32 * box, min(k_steps - 4 * box, 4), factor);
     __syncwarp();
 }
 
 // `boxes_before` have gone through this staging since it was last known to be idle, or any even number more.
-INLINE void store_staged_rows(const TensorMap *map, Slab slab, int first_box, const float *x, int pieces,
+INLINE void store_staged_rows(const TensorMap *map, Slab slab, int first_box, const float *x, int k_steps,
                               const float *factor, void *staging, int boxes_before) {
-    UNROLLED_FOR (int box = 0; 4 * box < pieces; box++) {
+    UNROLLED_FOR (int box = 0; 4 * box < k_steps; box++) {
         uint32_t room = shared_address(staging) + (uint32_t)(boxes_before + box) % STAGING_BOXES * WARP_BOX_BYTES;
         AWAIT_STORES_READ(STAGING_BOXES - 1);
         __syncwarp();
-        stage_box(room, x + 32 * box, min(pieces - 4 * box, 4), factor);
+        stage_box(room, x + 32 * box, min(k_steps - 4 * box, 4), factor);
         fence_shared();
         __syncwarp();
         if (lane() == 0) store_tile_box(map, slab, first_box + box, room);
@@ -134,10 +138,10 @@ INLINE void store_staged_rows(const TensorMap *map, Slab slab, int first_box, co
     }
 }
 
-INLINE void store_rows(const TensorMap *map, const View *view, int columns, Slab slab, const float *x, int pieces,
+INLINE void store_rows(const TensorMap *map, Destination to, int columns, Slab slab, const float *x, int k_steps,
                        const float *factor, void *staging, int boxes_before) {
-    if (RARELY(view->type == EXA_FLOAT32)) store_float32_rows(view, columns, slab, 0, x, pieces, factor);
-    else store_staged_rows(map, slab, 0, x, pieces, factor, staging, boxes_before);
+    if (RARELY(uniform(to.is_float32))) store_float32_rows(to, slab.rows, columns, 0, x, k_steps, factor);
+    else store_staged_rows(map, slab, 0, x, k_steps, factor, staging, boxes_before);
 }
 
 INLINE void await_staging_idle(void) {

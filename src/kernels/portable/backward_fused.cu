@@ -8,7 +8,7 @@
 #include "kernels/portable/store.cuh"
 #include "kernels/portable/walk.cuh"
 
-// A warp's share of each product, in pieces.
+// A warp's share of each product, in matrices of 16 x 16.
 enum {
     SCORE_DOWN = TILE_QUERIES / 16 / (WARPS / WARPS_ACROSS),
     FRAGMENTS = SCORE_DOWN < 2 ? SCORE_DOWN : 2, // that it takes at a time
@@ -104,11 +104,15 @@ INLINE void add_key_gradient(float *sums, Tile scores, Tile rows) {
              right_factor(rows, true, my_warp() / KEY_WARPS * KEY_ACROSS), KEY_ACROSS, TILE_QUERIES);
 }
 
-// It is this tile's turn. The sums lie in the order of the registers.
+INLINE uint32_t own_key_tile(void) { return (uint32_t)own.work_tile.first / TILE_KEYS; }
+
+// The semaphore has been passed to this tile. The sums lie in the order of the registers.
 INLINE void add_query_gradient(const Params *params, Step step) {
     const Problem *p = &params->problem;
     int down = my_warp() % DQ_WARPS * DQ_DOWN, across = my_warp() / DQ_WARPS * DQ_ACROSS;
-    float dq[DQ_SUMS], *sums = params->row_blocks.dq_sums + (int64_t)step.row_block * TILE_QUERIES * D + threadIdx.x;
+    int block = sums_of_block(params, TILING, &own.work_tile, QueryBlock{step.head, step.first, step.row_block});
+    float dq[DQ_SUMS], *sums = params->row_blocks.dq_sums +
+                               (int64_t)copy_of(params, block, own_key_tile()) * TILE_QUERIES * D + threadIdx.x;
     bool opens = step.flags & STEP_OPENS_DQ, closes = step.flags & STEP_CLOSES_DQ;
     clear(dq, DQ_SUMS);
     if (closes && !opens)
@@ -116,9 +120,12 @@ INLINE void add_query_gradient(const Params *params, Step step) {
     multiply(dq, left_factor(DS_TILE, false, down), DQ_DOWN, right_factor(K_TILE, true, across), DQ_ACROSS, TILE_KEYS);
     if (closes) note_lost_gradients(params, dq, DQ_SUMS);
     if (closes)
-        store_fragments(query_gradient(p, &own.work_tile.sequence, own.work_tile.batch, step.head,
-                                       step.first + 16 * down, 16 * across),
-                        dq, DQ_DOWN, 16 * DQ_ACROSS, params->scoring.after_gain);
+        store_fragments(
+            query_gradient(p, &params->dq_copies,
+                           params->row_blocks.copies > 1 ? copy_of(params, step.row_block, own_key_tile()) : -1,
+                           &own.work_tile.sequence, own.work_tile.batch, HeadRow{step.head, step.first}, 16 * down,
+                           16 * across),
+            dq, DQ_DOWN, 16 * DQ_ACROSS, params->scoring.after_gain);
     else if (opens)
         UNROLLED_FOR (int i = 0; i < DQ_SUMS; i++) sums[i * THREADS] = dq[i];
     else
@@ -127,8 +134,7 @@ INLINE void add_query_gradient(const Params *params, Step step) {
 
 // After a barrier that follows the CTA's additions.
 INLINE void release_semaphore(uint32_t *semaphore) {
-    if (semaphore && threadIdx.x == PASSING_THREAD)
-        store_release(semaphore, (uint32_t)own.work_tile.first / TILE_KEYS + 1);
+    if (semaphore && threadIdx.x == PASSING_THREAD) store_release(semaphore, own_key_tile() + 1);
 }
 
 INLINE void sum_gradients(const Params *params, float *dk, float *dv) {
@@ -148,7 +154,8 @@ INLINE void sum_gradients(const Params *params, float *dk, float *dv) {
     ROLLED_FOR (uint32_t steps = 0; step.flags;) {
         uint32_t stage = steps % Q_STAGES;
         Step next = next_step(params, &taken);
-        uint32_t *semaphore = params->row_blocks.semaphores + 2 * (int64_t)step.row_block,
+        uint32_t *semaphore =
+                     params->row_blocks.semaphores + 2 * (int64_t)copy_of(params, step.row_block, own_key_tile()),
                  awaited = step.flags >> STEP_FLAG_BITS;
         await_tiles();
         release_semaphore(held_semaphore);
@@ -182,15 +189,13 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
     const Problem *p = &params.problem;
     const WorkTile *work_tile = &own.work_tile;
     // CTAs may start in any order, and one that has not started must not hold a work tile that others wait for.
-    if (!take_tile(&params, uniform(threadIdx.x == 0 ? atomicAdd(params.schedule.counter, 1) : 0))) return;
+    if (!take_tile(&params, uniform(threadIdx.x == 0 ? atomicAdd(params.schedule.counters, 1) : 0))) return;
     float dk[KEY_SUMS], dv[KEY_SUMS];
     clear(dk, KEY_SUMS), clear(dv, KEY_SUMS);
     sum_gradients(&params, dk, dv);
     note_lost_gradients(&params, dk, KEY_SUMS), note_lost_gradients(&params, dv, KEY_SUMS);
-    int key = work_tile->first + my_warp() % KEY_WARPS * KEY_DOWN * 16,
-        column = my_warp() / KEY_WARPS * KEY_ACROSS * 16;
+    int line = my_warp() % KEY_WARPS * KEY_DOWN * 16, column = my_warp() / KEY_WARPS * KEY_ACROSS * 16;
     UNROLLED_FOR (int second = 0; second < 2; second++)
-        store_fragments(key_gradient(p, &work_tile->sequence, work_tile->batch, work_tile->room, key, column, second),
-                        second ? dv : dk, KEY_DOWN, 16 * KEY_ACROSS,
-                        second ? p->dropout_gain : params.scoring.after_gain);
+        store_fragments(key_gradient(&params, work_tile, line, column, second), second ? dv : dk, KEY_DOWN,
+                        16 * KEY_ACROSS, second ? p->dropout_gain : params.scoring.after_gain);
 }

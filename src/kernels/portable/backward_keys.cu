@@ -3,10 +3,8 @@
 
 INLINE void store_slice(const Params *params, bool of_values, int column, const float *sums) {
     const Problem *p = &params->problem;
-    const WorkTile *work_tile = &own.work_tile;
-    int key = work_tile->first + 16 * my_warp();
-    store_fragments(key_gradient(p, &work_tile->sequence, work_tile->batch, work_tile->room, key, column, of_values),
-                    sums, 1, SLICE, of_values ? p->dropout_gain : params->scoring.after_gain);
+    store_fragments(key_gradient(params, &own.work_tile, 16 * my_warp(), column, of_values), sums, 1, SLICE,
+                    of_values ? p->dropout_gain : params->scoring.after_gain);
 }
 
 KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {

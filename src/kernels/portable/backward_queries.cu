@@ -8,8 +8,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
     ROLLED_FOR (int column = 0; column < p->head_size; column += SLICE) {
         float sums[SLICE / 2];
         sum_slice(&params, false, column, sums, NULL);
-        int row = work_tile->first + 16 * my_warp();
-        store_fragments(query_gradient(p, &work_tile->sequence, work_tile->batch, work_tile->room, row, column), sums,
-                        1, SLICE, params.scoring.after_gain);
+        store_fragments(query_gradient(p, &params.partials, work_tile->partial, &work_tile->sequence, work_tile->batch,
+                                       HeadRow{work_tile->head, work_tile->first}, 16 * my_warp(), column),
+                        sums, 1, SLICE, params.scoring.after_gain);
     }
 }

@@ -34,11 +34,10 @@ INLINE void load_queries(const Params *params, Loads *loads, int column) {
         return copy_rows(
             tile, BAND_BOXES,
             from_row(query_rows(p, &work_tile->sequence, work_tile->batch, work_tile->head, false), work_tile->first));
-    uint32_t line = work_tile->first + my_row_in(tile), group = PACKED_GQA ? params->group : 1;
-    int token = line / group;
-    Place place = {token < work_tile->sequence.queries ? work_tile->batch : -1, work_tile->sequence.q_start + token};
-    loads->query_scale = gather_rows(tile, BAND_BOXES, &p->q, &p->q_scale, work_tile->head * group + line % group,
-                                     place, Range{column, p->head_size}, 0);
+    HeadRow at = line_of_tile(params, TILING, work_tile, my_row_in(tile));
+    Place place = {at.row < work_tile->sequence.queries ? work_tile->batch : -1, work_tile->sequence.q_start + at.row};
+    loads->query_scale =
+        gather_rows(tile, BAND_BOXES, &p->q, &p->q_scale, at.head, place, Range{column, p->head_size}, 0);
 }
 
 // Keys that no row may see are not read.
@@ -72,7 +71,7 @@ INLINE void load_slice(const Params *params, Loads *loads, Step step, int column
 INLINE Loads start_loads(const Params *params, Step step) {
     const Problem *p = &params->problem;
     const WorkTile *work_tile = &own.work_tile;
-    Loads loads = {0, PACKED_GQA ? work_tile->head : (int)((uint32_t)work_tile->head / params->group)};
+    Loads loads = {0, key_head_of_tile(params, TILING, work_tile)};
     loads.keys = key_rows(p, &work_tile->sequence, work_tile->batch, loads.key_head, false);
     loads.values = key_rows(p, &work_tile->sequence, work_tile->batch, loads.key_head, true);
     if (!STREAMS) load_queries(params, &loads, 0);

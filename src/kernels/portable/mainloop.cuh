@@ -26,17 +26,6 @@ INLINE uint32_t read_holes(Step *step) {
     return mine;
 }
 
-INLINE void make_scores(const Params *params, Corner at, bool edge, uint32_t my_holes, float *s) {
-    Early early;
-    start_early(params, at, &early);
-    cap_products(params, s);
-    finish_scores(params, at, &early, s);
-    if (!RARELY(edge)) return;
-    Bits visible = visible_bits(&params->problem, at, true);
-    UNROLLED_FOR (int r = 0; r < 2; r++) visible.line[r] &= ~my_holes;
-    replace_unset(s, visible, -INFINITY);
-}
-
 // All that branches comes before the exponentials, which can then run under the next product.
 INLINE void make_weights(const Params *params, Step step, uint32_t my_holes, float *s, Sums *sums) {
     const Scoring *scoring = &params->scoring;
@@ -104,16 +93,11 @@ INLINE void sum_slice(const Params *params, int column, bool has_lines, Sums *su
     }
 }
 
-// After a slice of a whole tile's output has been stored.
-INLINE void complete_slice(const Params *params, int column, const Sums *sums, const float *factors) {
+INLINE void store_output(const Params *params, int column, const Sums *sums) {
     bool lost = false;
-    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++) {
-        const float *o = sums->o + f * SLICE / 2;
-        if (!FLOAT32 && present(&params->problem.out_rest))
-            store_rest(params, &own.work_tile, first_line_of(f), column, o, SLICE, factors + 2 * f);
-        lost |= needs_rescue(params, o, SLICE / 2, factors + 2 * f);
-    }
-    if (RARELY(lost))
-        rescue_lines(params, &own.work_tile, Range{first_line_of(0), first_line_of(FRAGMENTS)},
-                     Range{column, column + SLICE});
+    UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
+        lost |= deliver_fragment(params, &own.work_tile, corner_at(params, Step{}, first_line_of(f), 0),
+                                 first_line_of(f), column, &sums->rows[f], sums->o + f * SLICE / 2);
+    ROLLED_FOR (int f = 0; RARELY(lost) && f < FRAGMENTS; f++)
+        rescue_lines(params, corner_at(params, Step{}, first_line_of(f), 0), 0, 1, Range{column, column + SLICE});
 }

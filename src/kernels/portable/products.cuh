@@ -37,8 +37,11 @@ INLINE void add_scores(float *s, int fragments, Tile lines, Tile positions, int 
     }
 }
 
-INLINE void add_weighted_matrices(float *sums, int fragments, const uint32_t *pairs, Factor rows, Range pieces) {
-    UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++)
+// Only the first `positions` have weights.
+INLINE void add_weighted_matrices(float *sums, int fragments, const uint32_t *pairs, Factor rows, Range pieces,
+                                  int positions) {
+    UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++) {
+        if (k > 0 && 16 * k >= positions) return;
         UNROLLED_FOR (int j = pieces.begin; j < pieces.end; j++) {
             uint32_t b[4];
             load_factor(b, rows, j, k);
@@ -47,6 +50,7 @@ INLINE void add_weighted_matrices(float *sums, int fragments, const uint32_t *pa
                 mma_warp(sums + f * SLICE / 2 + 8 * j + 4, pairs + f * SCORES / 2 + 4 * k, b[2], b[3]);
             }
         }
+    }
 }
 
 // Adds the rows of a slice, weighted by the fragments.
@@ -58,6 +62,8 @@ INLINE void add_weighted_rows(float *sums, int fragments, const float *weights, 
     UNROLLED_FOR (int box = 0; box < SLICE_BOXES; box += boxes) {
         if (box > 0 && box * BOX_ELEMENTS >= columns) break;
         if (FLOAT32) add_weighted_floats(sums + box * BOX_ELEMENTS / 2, weights, from_box(slice, box));
-        else add_weighted_matrices(sums, fragments, pairs, rows, Range{box * BOX_K_STEPS, (box + boxes) * BOX_K_STEPS});
+        else
+            add_weighted_matrices(sums, fragments, pairs, rows, Range{box * BOX_K_STEPS, (box + boxes) * BOX_K_STEPS},
+                                  WIDTH);
     }
 }

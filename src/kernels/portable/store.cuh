@@ -1,7 +1,7 @@
 // Writing a warp's sums to a tensor, straight from the registers.
 #pragma once
 
-#include "kernels/fragment/fragment.cuh"
+#include "kernels/fragment/output.cuh"
 #include "kernels/portable/tiles.cuh"
 
 // This thread's line r of a fragment of `width` columns, of which only the first `columns` are wanted. The whole warp
@@ -26,31 +26,56 @@ INLINE void store_line(char *row, bool wide, int columns, const float *x, int wi
     }
 }
 
-// A part of one head of a tensor.
+// Stores a slice of the output from the `line` of a tile, and the rows' LSE or statistics. Returns whether it needs a
+// rescue.
+INLINE bool deliver_fragment(const Params *params, const WorkTile *tile, Corner corner, int line, int column,
+                             const Softmax *rows, const float *o) {
+    const Problem *p = &params->problem;
+    float factors[2];
+    UNROLLED_FOR (int r = 0; r < 2; r++) {
+        HeadRow at = place_of_line(corner, first_line() + 8 * r);
+        Delivery done = deliver_line(params, tile, line + first_line() + 8 * r, at, first_position() == 0,
+                                     rows->reference[r], sum_of_row(rows, r));
+        store_line(done.to.first + column * (done.to.is_float32 ? 4 : 2), uniform(done.to.is_float32),
+                   at.row < tile->sequence.queries ? p->value_size - column : 0, o, SLICE, r, done.factor);
+        factors[r] = done.factor;
+    }
+    if (uniform(tile->partial) >= 0) return false;
+    if (!FLOAT32 && present(&p->out_rest)) store_rest(params, corner, column, o, SLICE, factors);
+    return needs_rescue(params, o, SLICE / 2, factors);
+}
+
+// From the fragments' corner to the end of the sequence, and of its rows.
 typedef struct {
-    const View *view;
-    int batch, head;
-    Range tokens, columns; // from the fragments' corner to the end of the sequence, and of its rows
+    Destination to;
+    int rows;
+    Range columns;
 } Region;
 
-INLINE void store_fragments(Region to, const float *x, int fragments, int width, float factor) {
-    bool wide = to.view->type == EXA_FLOAT32;
-    int bytes = wide ? 4 : 2, token = to.tokens.begin + my_lane() / 4;
-    char *row = to.view->data + index_of(to.view, to.batch, to.head, token, 0) * bytes + to.columns.begin * bytes;
+INLINE void store_fragments(Region region, const float *x, int fragments, int width, float factor) {
+    bool wide = uniform(region.to.is_float32);
+    int bytes = wide ? 4 : 2, line = my_lane() / 4;
+    char *row = region.to.first + (line * region.to.stride + region.columns.begin) * bytes;
     UNROLLED_FOR (int i = 0; i < 2 * fragments; i++) {
-        int columns = token + 8 * i < to.tokens.end ? to.columns.end - to.columns.begin : 0;
-        store_line(row + 8 * i * bytes * to.view->stride[ROW], wide, columns, x + i / 2 * width / 2, width, i % 2,
-                   factor);
+        int columns = line + 8 * i < region.rows ? region.columns.end - region.columns.begin : 0;
+        store_line(row + 8 * i * bytes * region.to.stride, wide, columns, x + i / 2 * width / 2, width, i % 2, factor);
     }
 }
 
-// Of dQ, from a row of the sequence.
-INLINE Region query_gradient(const Problem *p, const Sequence *s, int batch, int head, int row, int column) {
-    return Region{&p->dq, batch, head, {s->q_start + row, s->q_start + s->queries}, {column, p->head_size}};
+// Of dQ, from a `line` of the block of rows at `first`.
+INLINE Region query_gradient(const Problem *p, const Partials *partials, int partial, const Sequence *s, int batch,
+                             HeadRow first, int line, int column) {
+    return Region{destination_of(partials, partial, line, 0, &p->dq, batch, first.head, s->q_start + first.row + line),
+                  s->queries - first.row - line,
+                  {column, p->head_size}};
 }
 
-// Of dK, or of dV if `second`.
-INLINE Region key_gradient(const Problem *p, const Sequence *s, int batch, int head, int key, int column, bool second) {
-    Range tokens = {s->k_start + key, s->k_start + s->keys}, columns = {column, second ? p->value_size : p->head_size};
-    return Region{second ? &p->dv : &p->dk, batch, head, tokens, columns};
+// Of dK, or of dV if `second`, from a `line` of the tile.
+INLINE Region key_gradient(const Params *params, const WorkTile *tile, int line, int column, bool second) {
+    const Problem *p = &params->problem;
+    int key = tile->first + line;
+    return Region{destination_of(&params->partials, tile->partial, line, second ? p->head_size : 0,
+                                 second ? &p->dv : &p->dk, tile->batch, tile->head, tile->sequence.k_start + key),
+                  tile->sequence.keys - key,
+                  {column, second ? p->value_size : p->head_size}};
 }

@@ -16,10 +16,10 @@ enum {
     // The widest variants keep no tile. Both factors of the scores pass through a band of columns at a time, and the
     // result is made in slices, each with a walk of its own.
     STREAMS = D > LARGEST_HEAD,
-    BAND_BOXES = STREAMS ? SLICE_BYTES / ROW_BYTES / 2 : D / BOX_ELEMENTS,
+    BAND_BOXES = STREAMS ? SLICE_BYTES / ROW_BYTES / 2 : (D + BOX_ELEMENTS - 1) / BOX_ELEMENTS,
     SLICE_BOXES = STREAMS ? SLICE_BYTES / ROW_BYTES : BAND_BOXES,
     BAND = BAND_BOXES * BOX_ELEMENTS,
-    SLICE = SLICE_BOXES * BOX_ELEMENTS,
+    SLICE = STREAMS ? SLICE_BOXES * BOX_ELEMENTS : (int)D,
 };
 static_assert(!STREAMS || TILE_QUERIES == TILE_KEYS, "two bands take the room of a slice");
 

@@ -1,137 +1,190 @@
-// Combines the pieces of tiles whose keys were split, in a fixed order. One CTA for each room; the rooms that hold a
-// tile's pieces share its lines.
+// Combines the splits of tiles in a fixed order: the output as a softmax does, and gradients by their sum. The CTAs of
+// all of a tile's partials share its lines.
 //
-// A short call waits for this, so the work is spread thinly: a lane has four columns of a few pieces, and the more
-// pieces there are, the fewer columns a warp has.
+// A short call waits for this, so the work is spread thinly: a lane has four columns of a few splits, and the more
+// warps there are for a line, the fewer columns each has.
 #pragma once
 
 #include "kernels/fragment/epilogue.cuh"
 #include "kernels/support/audit.cuh"
-#include "schedule/stream_k.h"
 
-enum { PARTIALS_IN_FLIGHT = 4 };
+enum { PARTIALS_IN_FLIGHT = 4, COMBINE_WARPS = COMBINE_THREADS / 32 };
 
 typedef struct {
     float top, total, sums[4];
 } Combined;
 
-// Takes every `stride`-th piece, from `first`.
-INLINE Combined sum_partials(const Params *params, const Partial *partial, int line, int column, int first,
-                             int stride) {
-    const StreamK *stream_k = &params->stream_k;
+// Takes every `stride`-th split, from `first`.
+INLINE Combined sum_partials(const Params *params, const Partials *all, bool weighs, const Partial *partial, int line,
+                             int column, int first, int stride) {
     Combined combined = {-INFINITY};
-    int count = column < params->problem.value_size ? partial->count : 0;
+    int count = column < all->columns ? partial->splits : 0;
     ROLLED_FOR (int base = first; base == first || base < count; base += PARTIALS_IN_FLIGHT * stride) {
         float2 statistics[PARTIALS_IN_FLIGHT];
         float4 x[PARTIALS_IN_FLIGHT];
-        float top = combined.top;
         UNROLLED_FOR (int i = 0; i < PARTIALS_IN_FLIGHT; i++) {
-            int n = base + i * stride,
-                kept = partial_of_split(&stream_k->order, partial->first_partial, n) * stream_k->rows + line;
-            statistics[i] = n < count ? ((const float2 *)stream_k->statistics)[kept] : make_float2(-INFINITY, 0);
-            x[i] =
-                n < count ? *(const float4 *)(stream_k->sums + (kept * params->problem.value_size + column)) : float4{};
-            top = fmaxf(top, statistics[i].x);
+            int n = base + i * stride, kept = partial_of_split(all, partial->first_partial, n) * all->lines + line;
+            statistics[i] = weighs && n < count ? ((const float2 *)all->statistics)[kept] : make_float2(-INFINITY, 0);
+            x[i] = n < count ? *(const float4 *)(all->values + (kept * all->columns + column)) : float4{};
         }
-        float shrink = weight_below(params, combined.top, top);
-        combined.top = top, combined.total *= shrink;
-        UNROLLED_FOR (int j = 0; j < 4; j++) combined.sums[j] *= shrink;
         UNROLLED_FOR (int i = 0; i < PARTIALS_IN_FLIGHT; i++) {
-            float weight = weight_below(params, statistics[i].x, top), values[4] = {x[i].x, x[i].y, x[i].z, x[i].w};
-            combined.total += weight * statistics[i].y;
-            UNROLLED_FOR (int j = 0; j < 4; j++) combined.sums[j] += weight * values[j];
+            float top = fmaxf(combined.top, statistics[i].x), values[4] = {x[i].x, x[i].y, x[i].z, x[i].w};
+            float earlier = weighs ? weight_below(params, combined.top, top) : 1;
+            float own = weighs ? weight_below(params, statistics[i].x, top) : 1;
+            combined.top = top, combined.total = fold(combined.total, earlier, statistics[i].y, own);
+            UNROLLED_FOR (int j = 0; j < 4; j++) combined.sums[j] = fold(combined.sums[j], earlier, values[j], own);
         }
     }
     return combined;
 }
 
 // Lanes that are `width` apart have the same columns.
-INLINE void combine_lanes(const Params *params, int width, Combined *combined) {
+INLINE void combine_lanes(const Params *params, bool weighs, int width, Combined *combined) {
     ROLLED_FOR (; width < 32; width *= 2) {
         float top = fmaxf(combined->top, __shfl_xor_sync(ALL_LANES, combined->top, width));
-        float weight = weight_below(params, combined->top, top);
-        combined->top = top, combined->total *= weight,
+        float weight = weighs ? weight_below(params, combined->top, top) : 1;
+        combined->top = top, combined->total *= weight;
         combined->total += __shfl_xor_sync(ALL_LANES, combined->total, width);
         UNROLLED_FOR (int j = 0; j < 4; j++)
             combined->sums[j] *= weight, combined->sums[j] += __shfl_xor_sync(ALL_LANES, combined->sums[j], width);
     }
 }
 
-// Powers of two, as their logarithms: the lanes that share four columns, those side by side, and a line's tasks.
+// How a tile's tasks are dealt to warps. A task is some columns of one line.
 typedef struct {
-    int depth, across, partials;
+    int depth, across,
+        per_line;            // as logarithms: the lanes that share four columns, those side by side, and a line's tasks
+    int first, apart, count; // this warp's tasks among all
 } Spread;
 
-INLINE Spread spread_of(const Params *params, const Partial *partial) {
-    int depth = min(32 - __clz(max(partial->count - 1, 0) / PARTIALS_IN_FLIGHT), 4), across = 5 - depth;
-    return {depth, across, max(32 - __clz(params->problem.value_size / 4 - 1) - across, 0)};
+INLINE int ceil_log2(int x) { return 32 - __clz(max(x, 1) - 1); }
+
+// `share` says which of the partial's CTAs this is.
+INLINE Spread spread_of(const Params *params, const Partials *all, const Partial *partial, int share) {
+    int height = all->height,
+        lines = min(((partial->rows - 1 | height - 1) + 1) * all->pack - partial->first, all->lines);
+    int sharing = combine_share_bits(all), ctas = max(partial->splits, 1) << sharing;
+    int wide = ceil_log2(all->columns / 4),
+        spare = highest_bit(ctas * COMBINE_WARPS) - ceil_log2(lines) - max(wide - 5, 0);
+    int depth = max(min(min(ceil_log2((partial->splits + PARTIALS_IN_FLIGHT - 1) / PARTIALS_IN_FLIGHT), spare), 4), 0);
+    if (params->problem.batch_invariant) depth = 0; // one lane folds all splits in turn
+    int per_line = max(wide - (5 - depth), 0);
+    return {depth,
+            5 - depth,
+            per_line,
+            uniform((partial->split << sharing) + share + threadIdx.x / 32 * ctas),
+            COMBINE_WARPS * ctas,
+            lines << per_line};
 }
 
-// A warp's task is some columns of one line.
 typedef struct {
-    int line, head, row, column;
+    int line, column;
+    HeadRow at;
 } Task;
 
-INLINE Task task_at(const Params *params, const Partial *partial, Spread spread, int n) {
-    uint32_t line = n >> spread.partials, place = partial->first + line, group = params->group;
-    return {(int)line, (int)(partial->kv_head * group + place % group), (int)(place / group),
-            (int)(4 * (n & low_bits(spread.partials)) << spread.across)};
+INLINE Task task_at(const Partials *all, const Partial *partial, Spread spread, int n) {
+    int line = n >> spread.per_line;
+    return {line, (int)(4 * (n & low_bits(spread.per_line)) << spread.across),
+            locate_line(all->pack, all->height, partial->plane, partial->first + line)};
 }
 
-#define FOR_OWN_TASKS(n, partial, spread)                                                                              \
-    ROLLED_FOR (int apart = max((partial)->count, 1), n = uniform((partial)->rank + threadIdx.x / 32 * apart);         \
-                n < (partial)->lines << (spread).partials; n += COMBINE_THREADS / 32 * apart)
+INLINE void store_four(const View *view, const Partial *partial, HeadRow at, int column, bool writes, const float *x,
+                       float factor) {
+    bool wide = view->type == EXA_FLOAT32;
+    char *first =
+        view->data + index_of(view, partial->batch, at.head, partial->start + at.row, column) * (wide ? 4 : 2);
+    UNROLLED_FOR (int j = 0; j < 4; j += 2)
+        store_pair(first, j, writes, wide, view->type, x[j] * factor, x[j + 1] * factor);
+}
+
+// Returns whether it needs a rescue.
+INLINE bool store_combined_output(const Params *params, const Partial *partial, HeadRow at, int column, bool writes,
+                                  const Combined *combined) {
+    const Problem *p = &params->problem;
+    int token = partial->start + at.row;
+    float lse, factor = writes ? finish_row(params, at.head, combined->top, combined->total, &lse) : 0;
+    if (writes && column == 0) store_lse(p, partial->batch, at.head, token, lse);
+    store_four(&p->out, partial, at, column, writes, combined->sums, factor);
+    if (RARELY(present(&p->out_rest)) && writes)
+        UNROLLED_FOR (int j = 0; j < 4; j += 2)
+            store_rest_of_pair(p, partial->batch, at.head, token, column + j, combined->sums + j, factor);
+    return writes && may_be_lost(combined->sums, 4) && may_be_rescued(params, combined->total);
+}
 
 // Returns whether something needs a rescue.
-INLINE bool combine_partials(const Params *params, const Partial *partial) {
+INLINE bool combine_share(const Params *params, const Partials *all, bool weighs, const Partial *partial, int share) {
     const Problem *p = &params->problem;
-    Spread spread = spread_of(params, partial);
+    Spread spread = spread_of(params, all, partial, share);
     bool lost = false;
-    FOR_OWN_TASKS (n, partial, spread) {
-        Task task = task_at(params, partial, spread, n);
-        int head = task.head, token = partial->q_start + task.row;
+    ROLLED_FOR (int n = spread.first; n < spread.count; n += spread.apart) {
+        Task task = task_at(all, partial, spread, n);
+        if (task.at.row >= partial->rows) continue;
         int column = task.column + 4 * (lane() & low_bits(spread.across)), first_split = lane() >> spread.across;
-        Combined combined = sum_partials(params, partial, task.line, column, first_split, 1 << spread.depth);
+        Combined combined =
+            sum_partials(params, all, weighs, partial, task.line, column, first_split, 1 << spread.depth);
         __syncwarp();
-        combine_lanes(params, 1 << spread.across, &combined);
-        bool writes = partial->count && first_split == 0 && column < p->value_size, wide = p->out.type == EXA_FLOAT32;
-        float lse, factor = writes ? finish_row(params, head, combined.top, combined.total, &lse) : 0;
-        if (writes && column == 0) store_lse(p, partial->batch, head, token, lse);
-        char *first = p->out.data + index_of(&p->out, partial->batch, head, token, column) * (wide ? 4 : 2);
-        UNROLLED_FOR (int j = 0; j < 4; j += 2)
-            store_pair(first, j, writes, wide, p->type, combined.sums[j] * factor, combined.sums[j + 1] * factor);
-        if (RARELY(present(&p->out_rest)) && writes)
-            UNROLLED_FOR (int j = 0; j < 4; j += 2)
-                store_rest_of_pair(p, partial->batch, head, token, column + j, combined.sums + j, factor);
-        lost |= writes && may_be_lost(combined.sums, 4) && may_be_rescued(params, combined.total);
+        combine_lanes(params, weighs, 1 << spread.across, &combined);
+        bool writes = partial->splits && first_split == 0 && column < all->columns, is_dv = column >= p->head_size;
+        if (weighs) lost |= store_combined_output(params, partial, task.at, column, writes, &combined);
+        else if (is_dv) store_four(&p->dv, partial, task.at, column - p->head_size, writes, combined.sums, 1);
+        else store_four(all->summed == OF_DQ ? &p->dq : &p->dk, partial, task.at, column, writes, combined.sums, 1);
     }
     return __any_sync(ALL_LANES, lost);
 }
 
-SELDOM_CALLED void rescue_combined(const Params *params) {
-    const Partial *partial = &params->stream_k.partials[blockIdx.x];
-    Spread spread = spread_of(params, partial);
+SELDOM_CALLED void rescue_share(const Params *params, const Partials *all, uint32_t unit) {
+    const Partial *partial = &all->records[unit >> combine_share_bits(all)];
+    Spread spread = spread_of(params, all, partial, unit & low_bits(combine_share_bits(all)));
     Sequence s = sequence_at(&params->problem, partial->batch);
-    FOR_OWN_TASKS (n, partial, spread) {
-        Task task = task_at(params, partial, spread, n);
-        rescue_row(params, &s, partial->batch, task.head, task.row,
-                   Range{task.column, task.column + (4 << spread.across)});
+    ROLLED_FOR (int n = spread.first; n < spread.count; n += spread.apart) {
+        Task task = task_at(all, partial, spread, n);
+        if (task.at.row < partial->rows)
+            rescue_row(params, &s, partial->batch, task.at.head, task.at.row,
+                       Range{task.column, task.column + (4 << spread.across)});
     }
 }
 
-KERNEL __launch_bounds__(COMBINE_THREADS, 8) exa_combine(const __grid_constant__ Params params) {
-    uint32_t auditors = sequence_auditors(&params.problem), rooms = gridDim.x - auditors;
-    // A first round with nothing to combine fetches the instructions while the decoding kernel still runs.
-    Partial partial = {0, 0, 0, 0, 1};
-    ROLLED_FOR (int round = 0; blockIdx.x < rooms; round++) {
-        if (RARELY(combine_partials(&params, &partial))) return rescue_combined(&params);
-        if (round) return;
-        await_previous_kernel();
-        const int4 *record = (const int4 *)&params.stream_k.partials[blockIdx.x];
-        int4 halves[2] = {record[0], record[1]};
-        memcpy(&partial, halves, sizeof partial);
-        if (!partial.count) return;
+// A unit is one CTA's share of one partial. Returns the next unit that needs a rescue, or one past all.
+INLINE uint32_t combine_units(const Params *params, const Partials *all, bool weighs, uint32_t unit, uint32_t ctas) {
+    int sharing = combine_share_bits(all);
+    // A first round with nothing to combine fetches the instructions while the previous kernel still runs.
+    Partial partial = {0, 0, 0, 1};
+    ROLLED_FOR (bool has_work = weighs, is_real = false;; is_real = true) {
+        if (has_work && RARELY(combine_share(params, all, weighs, &partial, is_real ? unit & low_bits(sharing) : 0)))
+            return unit;
+        if (is_real) unit += ctas;
+        else await_previous_kernel();
+        if (unit >> sharing >= (uint32_t)(all->used ? *all->used : all->count)) return UINT32_MAX;
+        partial = all->records[unit >> sharing], has_work = partial.splits;
     }
-    await_previous_kernel();
-    audit_sequences(&params.problem, blockIdx.x - rooms, auditors);
+}
+
+// This CTA's pool, and its place among that pool's CTAs.
+typedef struct {
+    const Partials *all;
+    uint32_t cta, ctas;
+} PoolShare;
+
+INLINE PoolShare share_of_pool(const Combining *job) {
+    uint32_t second = blockIdx.x >= job->ends[0], first_cta = second ? job->ends[0] : 0;
+    return {&job->pools[second], blockIdx.x - first_cta, job->ends[second] - first_cta};
+}
+
+KERNEL __launch_bounds__(COMBINE_THREADS, 8) exa_combine(const __grid_constant__ Combining job) {
+    const Params *params = &job.params;
+    if (blockIdx.x >= job.ends[1]) {
+        await_previous_kernel();
+        return audit_sequences(&params->problem, blockIdx.x - job.ends[1], gridDim.x - job.ends[1]);
+    }
+    PoolShare own = share_of_pool(&job);
+    ROLLED_FOR (uint32_t unit = own.cta;; unit += own.ctas) {
+        unit = combine_units(params, own.all, true, unit, own.ctas);
+        if (unit == UINT32_MAX) return;
+        rescue_share(params, own.all, unit);
+    }
+}
+
+KERNEL __launch_bounds__(COMBINE_THREADS, 8) exa_combine_gradients(const __grid_constant__ Combining job) {
+    PoolShare own = share_of_pool(&job);
+    combine_units(&job.params, own.all, false, own.cta, own.ctas);
 }

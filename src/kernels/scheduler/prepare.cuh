@@ -1,75 +1,107 @@
-// Makes ready the schedules of a call, in one CTA: clears the claim counters and, where lengths differ, puts the
-// longest sequences first and counts their tiles. So lengths stay on the device.
+// Makes ready what a call's sweeps need, so that lengths stay on the device. The first CTA plans; the others do what
+// can run beside it.
 #pragma once
 
 #include "kernels/support/audit.cuh"
 #include "kernels/support/scan.cuh"
+#include "kernels/support/unused.cuh"
 
-enum { LENGTH_CLASSES = 128 };
+enum { PLANNER_THREADS = SCAN_THREADS, PLANNER_WARPS = SCAN_THREADS / 32 };
+INLINE int planner_thread(void) { return threadIdx.x; }
+INLINE void sync_planners(void) { __syncthreads(); }
+INLINE int add_before(int x, int *carry) { return cta_scan(x, false, carry); }
+INLINE void add_to_total(int *total, int x) { atomicAdd(total, x); }
+INLINE int take_place(int key, int *next);
 
-// Offsets that fall would make sequences overlap, and key tiles wait for turns that never come.
-INLINE void make_rising(const Problem *p, const View *given, bool of_keys) {
-    int32_t *offsets = (int32_t *)(of_keys ? p->cu_seqlens_k : p->cu_seqlens).data;
-    int count = p->batch + 1, rows = of_keys ? p->keys : p->queries, carry = 0;
-    for (int64_t base = 0; base < count; base += SCAN_THREADS) {
-        int64_t i = base + threadIdx.x;
-        if (i < count) report_fault(p->report, judge_bound(p, given, of_keys, i));
-        int offset = cta_scan(i < count ? clamp(integer_at(given, i, 0), 0, rows) : 0, true, &carry);
-        if (i < count) offsets[i] = offset;
-    }
-    __syncthreads();
-}
+#include "schedule/planner.h"
 
-// Four classes to each power of two, longest first.
-INLINE int length_class(const Sequence *s, const TileOrder *order) {
-    return LENGTH_CLASSES - 1 - ((__float_as_int((float)streamed_rows(order, s) + 1) >> 21) - (127 << 2));
-}
-
-// The order within a class varies from run to run, which changes when work is done but not its result.
-INLINE void sort_sequences(const Problem *p, const Schedule *schedule) {
-    __shared__ int places[LENGTH_CLASSES];
-    if (threadIdx.x < LENGTH_CLASSES) places[threadIdx.x] = 0;
+INLINE int take_place(int key, int *next) {
+    __shared__ int firsts[PLANNER_WARPS][RANK_CLASSES];
+    int *own = firsts[threadIdx.x / 32];
+    uint32_t peers = __match_any_sync(ALL_LANES, key), before = __popc(peers & low_bits(lane()));
+    for (int i = lane(); i < RANK_CLASSES; i += 32) own[i] = 0;
+    __syncwarp();
+    if (key >= 0 && before == 0) own[key] = __popc(peers);
     __syncthreads();
-    for (int64_t b = threadIdx.x; b < p->batch; b += SCAN_THREADS) {
-        Sequence s = sequence_at(p, b);
-        atomicAdd(&places[length_class(&s, &schedule->order)], 1);
-    }
-    __syncthreads();
-    int carry = 0, members = threadIdx.x < LENGTH_CLASSES ? places[threadIdx.x] : 0;
-    int end = cta_scan(members, false, &carry);
-    if (threadIdx.x < LENGTH_CLASSES) places[threadIdx.x] = end - members;
-    __syncthreads();
-    for (int64_t b = threadIdx.x; b < p->batch; b += SCAN_THREADS) {
-        Sequence s = sequence_at(p, b);
-        schedule->sequences[atomicAdd(&places[length_class(&s, &schedule->order)], 1)] = b;
-    }
-    __syncthreads();
-}
-
-INLINE void count_tiles(const Problem *p, const Schedule *schedule) {
-    int carry = 0;
-    if (threadIdx.x == 0) schedule->tiles_before[0] = 0;
-    for (int64_t base = 0; base < p->batch; base += SCAN_THREADS) {
-        int64_t rank = base + threadIdx.x;
-        int tiles = 0;
-        if (rank < p->batch) {
-            Sequence s = sequence_at(p, schedule->sequences[rank]);
-            tiles = (tiled_rows(&schedule->order, &s) + schedule->order.tile_rows - 1) / schedule->order.tile_rows;
+    if (threadIdx.x < RANK_CLASSES) {
+        int place = next[threadIdx.x];
+#pragma unroll 8
+        for (int warp = 0; warp < PLANNER_WARPS; warp++) {
+            int members = firsts[warp][threadIdx.x];
+            firsts[warp][threadIdx.x] = place, place += members;
         }
-        tiles = cta_scan(tiles, false, &carry);
-        if (rank < p->batch) schedule->tiles_before[rank + 1] = tiles;
+        next[threadIdx.x] = place;
+    }
+    __syncthreads();
+    int rank = key >= 0 ? own[key] + before : 0;
+    __syncwarp();
+    return rank;
+}
+
+// Offsets that fall would make sequences overlap, and key tiles wait for ever.
+INLINE void make_rising(const Problem *p, const View *given, const View *rising, bool of_keys) {
+    int count = p->batch + 1, rows = of_keys ? p->keys : p->queries, carry = 0;
+    ROLLED_FOR (int64_t base = 0; base < count; base += SCAN_THREADS) {
+        int64_t i = base + threadIdx.x;
+        int offset = cta_scan(i < count ? clamp(integer_at(given, i, 0), 0, rows) : 0, true, &carry);
+        if (i < count) ((int32_t *)rising->data)[i] = offset;
+    }
+    __syncthreads();
+}
+
+INLINE void plan_sweeps(const Preparation *job) {
+    __shared__ Planner planner;
+    const Problem *p = &job->problem, *given = &job->given;
+    ROLLED_FOR (int of_keys = 0; of_keys < p->packed + present(&p->cu_seqlens_k); of_keys++)
+        make_rising(p, of_keys ? &given->cu_seqlens_k : &given->cu_seqlens, of_keys ? &p->cu_seqlens_k : &p->cu_seqlens,
+                    of_keys);
+    ROLLED_FOR (int i = 0; i < 2; i++) {
+        const Schedule *schedule = &job->schedules[i];
+        if (threadIdx.x < 2 && schedule->counters) schedule->counters[threadIdx.x] = 0;
+        if (schedule->ranking) plan_sweep(p, schedule, job->most_partials[i], &planner);
     }
 }
 
-KERNEL __launch_bounds__(SCAN_THREADS) exa_prepare(const __grid_constant__ Scheduling job) {
-    const Problem *p = &job.problem;
-    await_previous_kernel();
-    if (p->packed) make_rising(p, &job.given_offsets, false);
-    if (present(&p->cu_seqlens_k)) make_rising(p, &job.given_offsets_k, true);
-    if (job.audits) audit_sequences(p, 0, 1);
-    for (int i = 0; i < job.count; i++) {
-        const Schedule *schedule = &job.schedules[i];
-        if (threadIdx.x == 0 && schedule->counter) *schedule->counter = 0;
-        if (schedule->sequences) sort_sequences(p, schedule), count_tiles(p, schedule);
+// A warp for each row of the mask's tiles.
+INLINE void find_mask_spans(const Preparation *job, uint32_t warp, uint32_t warps) {
+    const TileMask *mask = &job->problem.tile_mask;
+    const int32_t *shape = job->span_shape;
+    int across = ceil_div(job->problem.max_keys, EXA_MASK_TILE);
+    ROLLED_FOR (uint32_t line = warp; line < shape[BATCH] * shape[HEAD] * shape[ROW]; line += warps) {
+        int row = line % shape[ROW], head = line / shape[ROW] % shape[HEAD], batch = line / shape[ROW] / shape[HEAD];
+        const int32_t *tiles = (const int32_t *)element(&mask->tiles, batch, head, row, 0);
+        Range span = {INT32_MAX, 0};
+#pragma unroll 8
+        for (int tile = lane(); tile < across; tile += 32)
+            if (tiles[tile * mask->tiles.stride[COLUMN]] != EXA_TILE_EMPTY)
+                span.begin = min(span.begin, tile * EXA_MASK_TILE), span.end = (tile + 1) * EXA_MASK_TILE;
+        span = Range{LEAST_OF_LANES(span.begin), MOST_OF_LANES(span.end)};
+        if (lane() == 0) *(Range *)element(&job->mask_spans, batch, head, row, 0) = span;
     }
+}
+
+// These read the offsets as they were given, since the rising ones are still being made.
+INLINE void help(const Preparation *job, uint32_t cta, uint32_t ctas) {
+    const Problem *p = &job->given;
+    uint32_t thread = cta * SCAN_THREADS + threadIdx.x, threads = ctas * SCAN_THREADS;
+    ROLLED_FOR (int of_keys = 0; of_keys < p->packed + present(&p->cu_seqlens_k); of_keys++)
+        ROLLED_FOR (uint32_t i = thread; i <= p->batch; i += threads)
+            report_fault(p->report, judge_bound(p, of_keys ? &p->cu_seqlens_k : &p->cu_seqlens, of_keys, i));
+    audit_sequences(p, cta, ctas);
+    ROLLED_FOR (int of_keys = 0; has_unused_rows(p) && of_keys <= p->backward; of_keys++)
+        clear_unused(p, of_keys, thread, threads);
+    if (present(&job->mask_spans)) find_mask_spans(job, thread / 32, threads / 32);
+    ROLLED_FOR (uint32_t i = thread; i < job->key_span_words; i += threads) job->key_spans[i] = 0;
+}
+
+KERNEL __launch_bounds__(SCAN_THREADS) exa_prepare(const __grid_constant__ Preparation job) {
+    await_previous_kernel();
+    if (blockIdx.x == 0) plan_sweeps(&job);
+    else help(&job, blockIdx.x - 1, gridDim.x - 1);
+}
+
+// All that a forward pass without lengths needs.
+KERNEL __launch_bounds__(32) exa_clear_counter(uint32_t *counter) {
+    await_previous_kernel();
+    *counter = 0;
 }

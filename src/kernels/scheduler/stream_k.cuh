@@ -2,8 +2,7 @@
 // works that out from the lengths, so no kernel has to come before. A whole warp calls these.
 #pragma once
 
-#include "kernels/fragment/epilogue.cuh"
-#include "kernels/scheduler/claims.cuh"
+#include "kernels/fragment/fragment.cuh"
 #include "schedule/stream_k.h"
 
 // Each lane looks after one sequence.
@@ -17,7 +16,7 @@ typedef struct {
 } Run;
 
 INLINE StreamKOrder order_of(const Params *params) {
-    StreamKOrder order = params->stream_k.order;
+    StreamKOrder order = params->stream_k;
     order.tile_rows = TILE_QUERIES, order.tile_keys = TILE_KEYS; // as they were, but now constants
     return order;
 }
@@ -26,13 +25,12 @@ INLINE int lines_in(const Params *params, const WorkTile *work_tile) {
     return min(work_tile->sequence.queries * params->group - work_tile->first, TILE_QUERIES);
 }
 
-// Only one warp of a CTA `records` its pieces.
+// Only one warp of a CTA `records` its partials.
 INLINE void start_run(const Params *params, Run *run, bool records) {
     run->left = Range{0, 0}, run->chunk = -((params->problem.batch + 31) / 32), run->total = run->passed = 0,
     run->length = 1;
     await_previous_kernel();
-    if (records && params->stream_k.order.splits && lane() < 2)
-        params->stream_k.partials[2 * blockIdx.x + lane()].count = 0;
+    if (records && params->stream_k.splits && lane() < 2) params->partials.records[2 * blockIdx.x + lane()].splits = 0;
     __syncwarp();
 }
 
@@ -43,7 +41,8 @@ INLINE bool read_chunk(const Params *params, Run *run) {
     int chunk = ++run->chunk, team = blockIdx.x / order.members, batch = 32 * abs(chunk) + lane();
     if (32 * chunk >= p->batch || run->passed >= (team + 1) * run->length) return false;
     run->work_tile.batch = batch, run->work_tile.sequence = batch < p->batch ? sequence_at(p, batch) : Sequence{};
-    run->all = bundles_of(&order, p->kv_heads, &run->work_tile.sequence);
+    run->all = bundles_of(&order, p->kv_heads, &run->work_tile.sequence,
+                          keys_in_reach(p, &run->work_tile.sequence, batch, ROW_LISTS));
     int cost = run->all.bundles * run->all.cost, end = warp_scan(cost, false), sum = __shfl_sync(ALL_LANES, end, 31);
     if (chunk <= 0) run->total += sum;
     if (chunk < 0) return true;
@@ -55,20 +54,11 @@ INLINE bool read_chunk(const Params *params, Run *run) {
 // Takes this CTA's tile of a lane's next bundle. Returns false if the CTA has no share in it.
 INLINE bool take_bundle(const Params *params, Run *run, bool records, WorkTile *next) {
     StreamKOrder order = order_of(params);
-    int team = blockIdx.x / order.members, member = blockIdx.x % order.members;
-    uint32_t bundle = run->left.begin++, tile = bundle * order.members + member;
-    Share share = share_of(&order, &run->all, run->start + bundle * run->all.cost, run->length, team);
     WorkTile work_tile = run->work_tile;
-    work_tile.head = tile / run->all.tiles, work_tile.first = tile % run->all.tiles * TILE_QUERIES,
-    work_tile.blocks = share.blocks;
-    work_tile.room = share.teams > 1 ? partial_of_team(&order, share.first_team, team, member) : -1;
+    bool has_share = take_share(&order, &run->all, run->left.begin++, run->start, run->length, blockIdx.x,
+                                records ? &params->partials : NULL, &work_tile);
     *next = work_tile;
-    Partial partial = {work_tile.batch, work_tile.head, work_tile.sequence.q_start, work_tile.first,
-                       lines_in(params, &work_tile)};
-    partial.first_partial = partial_of_team(&order, share.first_team, share.first_team, member);
-    partial.rank = team - share.first_team, partial.count = share.teams;
-    if (records && work_tile.room >= 0) params->stream_k.partials[work_tile.room] = partial;
-    return share.teams;
+    return has_share;
 }
 
 // Writes the next work tile to shared memory. Returns false if there is none.
@@ -80,32 +70,6 @@ INLINE bool find_tile(const Params *params, Run *run, bool records, WorkTile *ne
         __syncwarp();
         if (__any_sync(ALL_LANES, found)) return true;
     }
-}
-
-// Where one line of a work tile goes: to the output, or as it is to its room if the work tile is a piece of a tile.
-typedef struct {
-    char *row;
-    bool wide;
-    float factor;
-} Delivery;
-
-// Also writes the line's LSE or statistics, if it `exists` and the thread is its `first`.
-INLINE Delivery deliver_line(const Params *params, const WorkTile *work_tile, int line, bool exists, bool first,
-                             float reference, float sum) {
-    const Problem *p = &params->problem;
-    uint32_t place = work_tile->first + line, group = params->group;
-    int head = work_tile->head * group + place % group, token = work_tile->sequence.q_start + place / group;
-    int kept = work_tile->room * params->stream_k.rows + line;
-    Delivery to = {(char *)(params->stream_k.sums + kept * p->value_size), true, 1};
-    if (work_tile->room >= 0) {
-        if (exists && first) ((float2 *)params->stream_k.statistics)[kept] = make_float2(reference, sum);
-    } else if (exists) {
-        float lse;
-        to = Delivery{element(&p->out, work_tile->batch, head, token, 0), p->out.type == EXA_FLOAT32,
-                      finish_row(params, head, reference, sum, &lse)};
-        if (first) store_lse(p, work_tile->batch, head, token, lse);
-    }
-    return to;
 }
 
 // Reads a word of each line of the argument, a line or two in each warp, so that its misses overlap. The caller must

@@ -1,5 +1,5 @@
 // Copies between any strides, and between wider float types, for tensors that the kernels cannot address where they
-// lie.
+// lie. It also adds up the slices of a bias's gradient.
 #pragma once
 
 #include "kernels/arguments.h"
@@ -24,7 +24,35 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_copy(const __grid_constant__ Copy 
         float x[COLUMN_MULTIPLE];
         UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j++)
             x[j] = column + j < job.from_columns ? load_float(&job.from, from + j * job.from.stride[COLUMN]) : 0;
+#pragma unroll 4
+        for (int term = 0; term < job.more_terms; term++) {
+            from += job.batch * job.from.stride[BATCH];
+            UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j++)
+                x[j] += column + j < job.from_columns ? ((const float *)job.from.data)[from + j] : 0;
+        }
         UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j++)
             if (column + j < job.to_columns) store_float(&job.to, to + j * job.to.stride[COLUMN], x[j]);
+    }
+}
+
+// From e4m3 to float16, which holds it exactly. Both tensors are aligned, and have fewer than 2^31 chunks.
+KERNEL __launch_bounds__(SUPPORT_THREADS) exa_widen(const __grid_constant__ Copy job) {
+    enum { IN_FLIGHT = 4 };
+    uint32_t chunks = job.to_columns / COLUMN_MULTIPLE, count = chunks * job.rows * job.heads * job.batch;
+    uint32_t threads = gridDim.x * SUPPORT_THREADS;
+    await_previous_kernel();
+    for (uint32_t first = blockIdx.x * SUPPORT_THREADS + threadIdx.x; first < count; first += IN_FLIGHT * threads) {
+        uint2 bytes[IN_FLIGHT];
+        uint4 *to[IN_FLIGHT];
+        UNROLLED_FOR (int n = 0; n < IN_FLIGHT; n++) {
+            uint32_t i = min(first + n * threads, count - 1), line = i / chunks, token = line / job.heads;
+            uint32_t batch = token / job.rows, head = line - token * job.heads, row = token - batch * job.rows;
+            uint32_t column = (i - line * chunks) * COLUMN_MULTIPLE;
+            bytes[n] = *(const uint2 *)(job.from.data + index_of(&job.from, batch, head, row, 0) + column);
+            to[n] = (uint4 *)(job.to.data + 2 * (index_of(&job.to, batch, head, row, 0) + column));
+        }
+        UNROLLED_FOR (int n = 0; n < IN_FLIGHT; n++)
+            *to[n] = make_uint4(halves_of_e4m3(bytes[n].x, false), halves_of_e4m3(bytes[n].x, true),
+                                halves_of_e4m3(bytes[n].y, false), halves_of_e4m3(bytes[n].y, true));
     }
 }

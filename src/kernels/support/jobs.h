@@ -9,18 +9,27 @@ enum {
     SUPPORT_THREADS = 256,
     SCAN_THREADS = 1024,     // of the kernels that run as a single CTA
     COMBINE_THREADS = 128,   // so that a CTA finds registers beside the decoding kernel
-    COMBINED_COLUMNS = 4,    // that a thread combines of a split tile's results
+    COMBINED_VALUES = 2048,  // of a partial, for each CTA
     AUDITING_CTAS = 64,      // at most, of a kernel that has other work
     AUDITED_SLOTS = 1 << 16, // that a CTA of `append` has a bit for
 };
 
 typedef struct {
-    Problem problem; // its packed offsets lie in the workspace, and become a clamped and rising copy of these
-    View given_offsets, given_offsets_k;
-    bool audits; // the lengths and pages, unless the kernel that combines a decoding kernel's pieces will
-    int32_t count;
+    Problem given;   // with the caller's packed offsets
+    Problem problem; // with a clamped and rising copy of them, in the workspace
     Schedule schedules[2];
-} Scheduling;
+    int32_t most_partials[2];
+    View mask_spans;
+    int32_t span_shape[3];
+    int32_t *key_spans;
+    uint32_t key_span_words;
+} Preparation;
+
+typedef struct {
+    Params params;
+    Partials pools[2];
+    uint32_t ends[2]; // of each pool's CTAs; any others look for bad lengths and pages
+} Combining;
 
 typedef struct {
     MaskJob job;
@@ -31,18 +40,26 @@ typedef struct {
     View from, to;
     int32_t batch, heads, rows;
     int32_t from_columns, to_columns; // columns that `from` lacks become zero
+    int32_t more_terms;               // floats may be summed over so many more batches of `from`, `batch` apart
 } Copy;
 
 SHARED int32_t slot_auditors(const Append *job) {
     return clamp(ceil_div(count_slots(job), AUDITED_SLOTS), 1, AUDITING_CTAS);
 }
 
-// The CTAs that look for bad lengths and pages beside those that combine a decoding kernel's pieces.
-SHARED int32_t sequence_auditors(const Problem *p) {
+// Those that look for bad lengths and pages.
+SHARED int64_t auditing_threads(const Problem *p) {
     if (!has_lists(p)) return 0;
-    int64_t threads =
-        present(&p->page_table) ? (int64_t)p->batch * max32(p->max_keys / p->page_size / 8, 32) : p->batch;
-    return (int32_t)clamp(ceil_div(threads, COMBINE_THREADS), 1, AUDITING_CTAS);
+    return present(&p->page_table) ? (int64_t)p->batch * max32(p->max_keys / p->page_size / 8, 32) : p->batch + 1;
+}
+
+SHARED bool has_unused_rows(const Problem *p) {
+    return p->packed || present(&p->q_lengths) || (p->backward && present(&p->kv_lengths));
+}
+
+// The logarithm of the CTAs that combine for each partial.
+SHARED int32_t combine_share_bits(const Partials *partials) {
+    return highest_bit((uint32_t)(partials->lines * partials->columns) / COMBINED_VALUES | 1);
 }
 
 #endif

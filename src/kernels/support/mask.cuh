@@ -69,6 +69,31 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_cut_mask(const __grid_constant__ M
                 mask_words(&job->tile_mask, index, 0, 0)[i * SUPPORT_THREADS + threadIdx.x] = words[i];
 }
 
+// A warp for each tile of a bias, which is empty if all of it is -inf. Its first row usually tells otherwise.
+KERNEL __launch_bounds__(SUPPORT_THREADS) exa_sift_bias(const __grid_constant__ MaskJob job) {
+    enum { ROWS_IN_FLIGHT = 8 };
+    int64_t index = ((int64_t)blockIdx.x * SUPPORT_THREADS + threadIdx.x) / 32;
+    await_previous_kernel();
+    if (index >= mask_tile_count(&job)) return;
+    Tile tile = tile_at(&job, index);
+    const View *bias = &job.mask;
+    int rows = min(job.queries - tile.row, EXA_MASK_TILE), keys = job.keys - tile.key;
+    int64_t corner = index_of(bias, tile.batch, tile.head, tile.row, tile.key + lane());
+    uint32_t hidden = bias->type == EXA_FLOAT32 ? 0xFF800000 : bias->type == EXA_FLOAT16 ? 0xFC00 : 0xFF80, others = 0;
+    ROLLED_FOR (int row = 0, count = 1; row < rows && !__any_sync(ALL_LANES, others);
+                row += count, count = ROWS_IN_FLIGHT)
+        UNROLLED_FOR (int i = 0; i < ROWS_IN_FLIGHT * EXA_MASK_TILE; i += 32) {
+            int down = i / EXA_MASK_TILE, across = i % EXA_MASK_TILE;
+            int64_t at = corner + index_of(bias, 0, 0, row + down, across);
+            bool exists = down < count && row + down < rows && across + lane() < keys;
+            others |= hidden ^ (!exists                     ? hidden
+                                : bias->type == EXA_FLOAT32 ? ((const uint32_t *)bias->data)[at]
+                                                            : ((const uint16_t *)bias->data)[at]);
+        }
+    bool keeps = __any_sync(ALL_LANES, others);
+    if (lane() == 0) *tile.entry = keeps ? EXA_TILE_FULL : EXA_TILE_EMPTY;
+}
+
 // Numbers the mixed tiles from 0, in one CTA.
 KERNEL __launch_bounds__(SCAN_THREADS) exa_number_tiles(const __grid_constant__ MaskJob job) {
     int64_t count = mask_tile_count(&job);

@@ -1,11 +1,11 @@
-// Fills the backward pass's row blocks, one CTA of threads for each: the rows' statistics, and which key tiles meet
-// them.
+// The backward preprocess, with a CTA for each row block: its rows' LSE and delta, and which key tiles meet them.
 #pragma once
 
 #include "core/fine_lse.h"
 #include "core/rescue.h"
 #include "kernels/ptx/basics.cuh"
 #include "kernels/support/clear.cuh"
+#include "schedule/steps.h"
 
 enum { ROW_LANES = 8, ROWS_AT_ONCE = SUPPORT_THREADS / ROW_LANES };
 
@@ -98,38 +98,17 @@ INLINE void write_statistics(const Params *params, const RowBlock *row_block, Ou
     }
 }
 
-// Lists the tiles in reach that the mask leaves something of, and narrows the reach to them.
-INLINE Range list_contributors(const Problem *p, const RowBlock *row_block, Range keys, uint32_t *words) {
-    Range tiles = blocks_of(keys, EXA_MASK_TILE), found = {INT32_MAX / EXA_MASK_TILE, 0};
-    for (int base = tiles.begin / 32 * 32; base < tiles.end; base += 32) {
-        int tile = base + lane();
-        bool adds =
-            covers(tiles, tile, 1) && mask_class(&p->tile_mask, &row_block->sequence, row_block->batch, row_block->head,
-                                                 row_block->rows, tile * EXA_MASK_TILE) != EXA_TILE_EMPTY;
-        uint32_t word = __ballot_sync(ALL_LANES, adds);
-        if (lane() == 0) words[base / 32] = word;
-        if (word) found.begin = min(found.begin, base + __ffs(word) - 1), found.end = base + highest_bit(word) + 1;
-    }
-    found.begin *= EXA_MASK_TILE, found.end *= EXA_MASK_TILE;
-    return intersect(keys, found);
-}
-
 // One warp.
-INLINE void write_reach(const Params *params, const RowBlock *row_block, int64_t index) {
+INLINE void prepare_sums(const Params *params, const RowBlock *block, int index) {
     const Problem *p = &params->problem;
-    const RowBlocks *row_blocks = &params->row_blocks;
-    Reach reach = reach_of_rows(p, &row_block->sequence, row_block->batch, row_block->rows);
-    if (row_blocks->contributors)
-        reach.any = list_contributors(p, row_block, reach.any,
-                                      row_blocks->contributors + index * row_blocks->contributor_words);
-    if (row_blocks->reaches && lane() == 0) row_blocks->reaches[index] = reach;
-    if (!row_blocks->semaphores) return;
-    if (lane() < 2) row_blocks->semaphores[2 * index + lane()] = 0;
-    if (reach.any.begin >= reach.any.end) // no key tile will close this dQ
-        clear_rows(
-            &p->dq,
-            element(&p->dq, row_block->batch, row_block->head, row_block->sequence.q_start + row_block->rows.begin, 0),
-            row_block->rows.end - row_block->rows.begin, p->dq.stride[ROW], p->head_size, lane(), 32);
+    bool has_rows = block->rows.begin < block->rows.end;
+    Range keys = has_rows ? prepare_row_block(params, &block->sequence, block->batch, block->head, block->rows, index)
+                          : Range{0, 0};
+    if (index < params->dq_copies.count / params->row_blocks.copies)
+        record_copies(params, &block->sequence, block->batch, block->head, block->rows.begin, index, keys);
+    if (params->row_blocks.semaphores && has_rows && keys.begin >= keys.end) // no key tile will close this dQ
+        clear_rows(&p->dq, element(&p->dq, block->batch, block->head, block->sequence.q_start + block->rows.begin, 0),
+                   block->rows.end - block->rows.begin, p->dq.stride[ROW], p->head_size, lane(), 32);
 }
 
 INLINE void preprocess(const Params *params, OutputForm form) {
@@ -149,7 +128,7 @@ INLINE void preprocess(const Params *params, OutputForm form) {
     }
     if (blockIdx.x == 0 && threadIdx.x == 0) *row_blocks->signals = Signals{};
     write_statistics(params, &row_block, form, index);
-    if (threadIdx.x < 32 && row_block.rows.begin < row_block.rows.end) write_reach(params, &row_block, index);
+    if (threadIdx.x < 32) prepare_sums(params, &row_block, index);
 }
 
 // As one kernel, they would spill.

@@ -1,6 +1,5 @@
 // The small kernels around the attention kernels, built and loaded as one.
 #include "kernels/scheduler/combine.cuh"
-#include "kernels/scheduler/combine_splits.cuh"
 #include "kernels/scheduler/prepare.cuh"
 #include "kernels/support/append.cuh"
 #include "kernels/support/copy.cuh"

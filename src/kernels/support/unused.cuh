@@ -26,11 +26,10 @@ INLINE void clear_token(const View *view, int batch, int token, int heads, int c
 }
 
 // Each lane looks at one token, and the warp clears those that are unused.
-INLINE void clear_unused(const Problem *p, bool of_keys) {
+INLINE void clear_unused(const Problem *p, bool of_keys, uint32_t thread, uint32_t threads) {
     int64_t rows = of_keys ? p->keys : p->queries, count = rows * (p->packed ? 1 : p->batch);
-    for (int64_t base = blockIdx.x * SUPPORT_THREADS + threadIdx.x - lane(); base < count;
-         base += (int64_t)gridDim.x * SUPPORT_THREADS) {
-        int my_batch = (base + lane()) / rows, my_token = (base + lane()) % rows;
+    for (int64_t base = thread - lane(); base < count; base += threads) {
+        int my_batch = p->packed ? 0 : (base + lane()) / rows, my_token = base + lane() - my_batch * rows;
         bool unused = base + lane() < count && !is_used(p, of_keys, my_batch, my_token);
         if (unused && !p->backward && present(&p->lse))
             for (int head = 0; head < p->heads; head++)
@@ -49,10 +48,4 @@ INLINE void clear_unused(const Problem *p, bool of_keys) {
             }
         }
     }
-}
-
-KERNEL __launch_bounds__(SUPPORT_THREADS, 4) exa_clear_unused(const __grid_constant__ Problem p) {
-    await_previous_kernel();
-    clear_unused(&p, false);
-    if (p.backward) clear_unused(&p, true);
 }

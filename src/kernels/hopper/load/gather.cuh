@@ -44,7 +44,7 @@ INLINE void copy_strip(Strip strip, Row row) {
         uint32_t to = chunk_address(strip, band);
         UNROLLED_FOR (int box = 0; box < BOXES; box++)
             copy_chunk(to + box * strip.tile_rows * ROW_BYTES, from + 2 * column + box * ROW_BYTES,
-                       from && column + box * BOX_COLUMNS < strip.columns, cache_policy(PACKED_GQA));
+                       from && column + box * BOX_COLUMNS < strip.columns, cache_policy(DECODES));
     }
 }
 
@@ -77,7 +77,7 @@ INLINE void dequantize_strip(int type, Strip strip, Row row) {
             UNROLLED_FOR (int box = 0; box < BOXES; box++)
                 bytes[i][box] =
                     load_eight_bytes(from + column + box * BOX_COLUMNS,
-                                     from && column + box * BOX_COLUMNS < strip.columns, cache_policy(PACKED_GQA));
+                                     from && column + box * BOX_COLUMNS < strip.columns, cache_policy(DECODES));
         }
         if (type == EXA_FLOAT8_E4M3) store_bands(EXA_FLOAT8_E4M3, strip, row, first, bytes);
         else if (type == EXA_INT8) store_bands(EXA_INT8, strip, row, first, bytes);
@@ -132,12 +132,11 @@ INLINE Row row_at(const View *view, const Scales *scales, int head, Place place)
 INLINE void gather_queries(const Params *params, const WorkTile *work_tile, PipelineState ring, int warp) {
     const Problem *p = &params->problem;
     ROLLED_FOR (int first = warp * STRIP; first < TILE_QUERIES; first += KEY_WARPS * STRIP) {
-        uint32_t line = work_tile->first + first + lane(), group = PACKED_GQA ? params->group : 1;
-        int token = line / group;
-        Place place = {token < work_tile->sequence.queries ? work_tile->batch : -1,
-                       work_tile->sequence.q_start + token};
+        HeadRow at = line_of_tile(params, TILING, work_tile, first + lane());
+        Place place = {at.row < work_tile->sequence.queries ? work_tile->batch : -1,
+                       work_tile->sequence.q_start + at.row};
         Strip strip = {shared_address(TILES->q[ring.stage]) + first * ROW_BYTES, TILE_QUERIES, p->head_size};
-        Row row = row_at(&p->q, &p->q_scale, work_tile->head * group + line % group, place);
+        Row row = row_at(&p->q, &p->q_scale, at.head, place);
         barrier_wait(&TILES->q_empty[ring.stage], ring.phase);
         move_strip(&p->q, strip, row, &TILES->q_full[ring.stage]);
     }

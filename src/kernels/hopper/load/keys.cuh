@@ -1,15 +1,12 @@
 // The producer and scheduler warps of a kernel that keeps a tile of queries, and streams keys and values past it.
 #pragma once
 
-#include "kernels/hopper/query_tiles.cuh"
-#include "kernels/scheduler/claims.cuh"
+#include "kernels/hopper/load/pages.cuh"
 
-// The scheduler warp is a warp that claims and describes the producer's next work tile. That takes longer than a step,
-// so the producer could not do it between two loads without starving the consumers.
-
+// The scheduler warp claims and describes the producer's next work tile. That takes longer than a step, so the producer
+// could not do it between two loads without starving the consumers.
 enum {
-    NOTICE =
-        2, // the producer asks for a work tile so many steps before its own ends; late claims keep the CTAs balanced
+    NOTICE = 2, // the producer asks so many steps before its own tile ends; late claims keep the CTAs balanced
     SHORT_KEYS = 512,
 };
 
@@ -24,42 +21,52 @@ INLINE bool await_found_tile(uint32_t n) {
     return uniform(work_tile_at(n)->batch) >= 0;
 }
 
-INLINE Reach reach_of_tile(const Params *params, const WorkTile *work_tile) {
-    Range rows = rows_of_tile(params, work_tile);
-    return ROW_LISTS ? reach_of_rows(&params->problem, &work_tile->sequence, work_tile->batch, rows)
-                     : window_reach(&work_tile->sequence, rows);
-}
-
 // Short sequences are bound by memory, and lose a twentieth if their queries are fetched before the producer wants
 // them.
 INLINE bool prefetches_early(const WorkTile *work_tile) { return !BACKWARD && work_tile->sequence.keys > SHORT_KEYS; }
 
-INLINE void prefetch_queries(const Arguments *a, const WorkTile *work_tile) {
+// Under packed GQA, a box holds the same 16 rows of one or more heads.
+INLINE int lines_in_box(const Arguments *a) { return PACKS ? a->q.box_lines : TILE_QUERIES; }
+INLINE Slab box_at(const Arguments *a, uint32_t work_tile, int line) {
+    return slab_at(work_tile, line, pack_of(&a->params, TILING) > 1 ? FRAGMENT_LINES : (int)TILE_QUERIES);
+}
+
+INLINE void prefetch_queries(const Arguments *a, uint32_t work_tile) {
     if (elected())
-        UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++) prefetch_tile(i ? &a->d_out : &a->q, tile_slab(work_tile));
+        ROLLED_FOR (int line = 0; line < TILE_QUERIES; line += lines_in_box(a))
+            UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
+                prefetch_tile(i ? &a->d_out : &a->q, box_at(a, work_tile, line));
+    __syncwarp();
 }
 
 // Takes tiles in the order of the schedule. Prefetching their first keys as well costs 1%.
 INLINE void schedule_tiles(const Arguments *a) {
     const Params *params = &a->params;
+    const Schedule *schedule = &params->schedule;
     await_previous_kernel();
-    for (uint32_t n = 0, claim = blockIdx.x;; n++) {
+    uint32_t queue = !BACKWARD && schedule->has_queues && (int)blockIdx.x >= uniform(schedule->ranking->first_ctas);
+    for (uint32_t n = 0;; n++) {
         WorkTile *work_tile = &TILES->queues.work_tiles[n % QUEUE];
-        if (!describe_tile(params, claim, work_tile)) {
+        // Even the first is claimed, so that a CTA which waits for its SM holds nothing.
+        uint32_t claim = blockIdx.x;
+        if (!(schedule->counters ? take_claim(schedule, &queue, &claim)
+                                 : n == 0 && (int)claim < count_claims(schedule))) {
             if (elected()) work_tile->batch = -1, barrier_arrive(&TILES->tile_found);
             return;
         }
-        if (!GATHERS && prefetches_early(work_tile)) prefetch_queries(a, work_tile);
-        Reach reach = reach_of_tile(params, work_tile);
+        describe_tile(params, TILING, claim, work_tile);
+        if (PACKS && lane() < TILE_QUERIES / FRAGMENT_LINES)
+            TILES->fragments[n % QUEUE][lane()] = line_of_tile(params, TILING, work_tile, lane() * FRAGMENT_LINES);
+        __syncwarp();
+        if (!GATHERS && uniform(prefetches_early(work_tile))) prefetch_queries(a, n);
+        Reach reach = reach_of_tile(params, TILING, work_tile);
         if (elected()) TILES->reach = reach, barrier_arrive(&TILES->tile_found);
+        record_split(params, work_tile);
         barrier_wait(&TILES->tile_wanted, n & 1);
-        if (params->schedule.counter && lane() == 0) claim = atomicAdd(params->schedule.counter, 1);
-        claim = uniform(claim) + gridDim.x;
     }
 }
 
-// The producer of a kernel that keeps a tile of queries: it walks a work tile's keys, and loads what TMA can.
-
+// The producer walks a work tile's keys, and loads what TMA can.
 typedef struct {
     PipelineState q, k;
     uint32_t work_tiles, steps;
@@ -69,19 +76,21 @@ typedef struct {
 INLINE WorkTile *next_tile(const Producer *producer) { return &TILES->queues.work_tiles[producer->work_tiles % QUEUE]; }
 
 INLINE uint32_t judge_keys(const Params *params, const WorkTile *work_tile, Range seen_by_all, int block) {
-    Range rows = rows_of_tile(params, work_tile);
-    return judge_block(params, work_tile, work_tile->head, rows, seen_by_all, first_key_of(params, work_tile, block));
+    return judge_block(params, TILING, work_tile, work_tile->head, rows_of_tile(params, TILING, work_tile), seen_by_all,
+                       block * TILE_KEYS);
 }
 
 INLINE void load_queries(const Arguments *a, Producer *producer, const WorkTile *work_tile) {
-    if (!prefetches_early(work_tile)) prefetch_queries(a, work_tile);
+    if (!uniform(prefetches_early(work_tile))) prefetch_queries(a, producer->work_tiles);
     await_empty(&TILES->q_empty[producer->q.stage], producer->q.phase);
     if (elected()) {
         Barrier *full = &TILES->q_full[producer->q.stage];
         int bytes = 0;
-        UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
-            bytes += load_tile(TILES->q[producer->q.stage][i], TILE_QUERIES, i ? (int)VALUE_BOXES : BOXES,
-                               i ? &a->d_out : &a->q, tile_slab(work_tile), full);
+        ROLLED_FOR (int line = 0; line < TILE_QUERIES; line += lines_in_box(a))
+            UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
+                bytes += load_rows(TILES->q[producer->q.stage][i] + line * ROW_BYTES, TILE_QUERIES, lines_in_box(a),
+                                   i ? (int)VALUE_BOXES : BOXES, i ? &a->d_out : &a->q,
+                                   box_at(a, producer->work_tiles, line), full);
         barrier_expect(full, bytes);
     }
     advance(&producer->q, Q_STAGES);
@@ -113,11 +122,11 @@ INLINE void load_keys(const Arguments *a, Producer *producer, const WorkTile *wo
     barrier_wait(&TILES->k_empty[producer->k.stage], producer->k.phase);
     if (elected()) {
         publish_step(&TILES->queues, producer->steps, step);
-        if (!GATHERS) {
+        if (!GATHERS && !has_pages(&a->params)) {
             Barrier *full = &TILES->k_full[producer->k.stage];
             char *room = TILES->k[producer->k.stage];
             int bytes = load_tile(room, TILE_KEYS, BOXES, &a->k, step.slab, full);
-            if (FP8) bytes += load_tile(room + KEY_TILE_BYTES, TILE_KEYS, BOXES, &a->v, step.slab, full);
+            if (WIDENS) bytes += load_tile(room + KEY_TILE_BYTES, TILE_KEYS, BOXES, &a->v, step.slab, full);
             barrier_expect(full, bytes);
         }
     }
@@ -137,26 +146,30 @@ INLINE void hand_over_empty(Producer *producer, bool ends) {
 
 // Trained models often give the first keys the highest scores. If their block comes first, the late guard seldom fires.
 // The other weights may then be tiny, and float16 would round them away.
-INLINE bool takes_lowest_first(const Params *params, const WorkTile *work_tile, Range blocks, Range seen_by_all) {
+INLINE bool takes_lowest_first(Candidates blocks, Range seen_by_all) {
     return LATE_GUARD && (int)TYPE == EXA_BFLOAT16 &&
-           covers(seen_by_all, first_key_of(params, work_tile, blocks.begin), TILE_KEYS);
+           covers(seen_by_all, block_of_candidate(blocks, blocks.count - 1) * TILE_KEYS, TILE_KEYS);
 }
 
 // Otherwise candidates count down from the last block.
-INLINE int block_of(Range blocks, bool lowest_first, int candidate) {
-    return lowest_first && candidate == 0 ? blocks.begin : blocks.end - 1 + lowest_first - candidate;
+INLINE int block_of(Candidates blocks, bool lowest_first, int candidate) {
+    return block_of_candidate(blocks, lowest_first && candidate == 0 ? blocks.count - 1 : candidate - lowest_first);
 }
 
 // Walks the blocks that the next work tile sees.
 INLINE void produce_tile(const Arguments *a, Producer *producer, Reach reach) {
     const Params *params = &a->params;
     const WorkTile *work_tile = next_tile(producer);
-    Range blocks = key_blocks_of(params, work_tile, reach.any);
-    int key_head = PACKED_GQA ? work_tile->head : (uint32_t)work_tile->head / params->group;
-    bool lowest_first = takes_lowest_first(params, work_tile, blocks, reach.all);
-    Walk walk = start_walk(uniform(blocks.end - blocks.begin));
-    bool has_asked = false;
-    for (uint32_t flags = 0, taken = 0, resumes = 0; (flags & (STEP_LAST | STEP_CONTINUES)) != STEP_LAST;) {
+    Candidates blocks = key_blocks_of(params, TILING, work_tile, reach.any);
+    int key_head = key_head_of_tile(params, TILING, work_tile);
+    bool lowest_first = takes_lowest_first(blocks, reach.all), has_asked = false;
+    Walk walk = start_walk(uniform(blocks.count));
+    // The flags that all of its later steps have.
+    uint32_t lasting =
+        (int)PASS == FORWARD_PASS && uniform(work_tile->partial >= 0 || params->problem.out.type == EXA_FLOAT32)
+            ? STEP_DRAINS
+            : 0;
+    for (uint32_t flags = 0, taken = 0; (flags & (STEP_LAST | STEP_CONTINUES)) != STEP_LAST;) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
             give_verdicts(&walk, mine < walk.count
@@ -169,13 +182,13 @@ INLINE void produce_tile(const Arguments *a, Producer *producer, Reach reach) {
         if (HAS_SCHEDULER && !has_asked && steps_beyond(&walk) < NOTICE) has_asked = true, ask_for_tile();
         if (BACKWARD && flags & STEP_FIRST) load_queries(a, producer, work_tile);
         int block = block_of(blocks, lowest_first, candidate);
-        int key = flags & STEP_REAL ? first_key_of(params, work_tile, block) : work_tile->sequence.keys;
+        int key = flags & STEP_REAL ? block * TILE_KEYS : work_tile->sequence.keys;
         if (!BACKWARD) {
             // To the consumers, each segment is like a work tile of its own.
-            int next_key = first_key_of(params, work_tile, block_of(blocks, lowest_first, walk.held));
-            flags |= resumes;
+            int next_key = block_of(blocks, lowest_first, walk.held) * TILE_KEYS;
+            flags |= lasting;
             if (RARELY(!(flags & STEP_LAST) && ends_segment(params, ++taken, key, next_key)))
-                flags |= STEP_LAST | STEP_CONTINUES, walk.held_flags |= STEP_FIRST, resumes = STEP_RESUMES;
+                flags |= STEP_LAST | STEP_CONTINUES, walk.held_flags |= STEP_FIRST, lasting |= STEP_RESUMES;
         }
         load_keys(a, producer, work_tile, key_head, reach.any, key, flags);
         if (!BACKWARD && !GATHERS && flags & STEP_FIRST) load_queries(a, producer, work_tile);
@@ -193,14 +206,15 @@ INLINE void follow_scheduler(const Arguments *a) {
 
 // Values have a thread of their own, so that neither K nor V waits behind the other's buffer.
 INLINE void follow_with_values(const Arguments *a) {
-    PipelineState ring = {0, 1};
-    for (uint32_t n = 0;; n++, advance(&ring, V_STAGES)) {
+    PipelineState state = {0, 1};
+    for (uint32_t n = 0;; n++, advance(&state, V_STAGES)) {
         const Step *step = await_step(&TILES->queues, n);
         if (step->flags & STEP_END) return;
-        barrier_wait(&TILES->v_empty[ring.stage], ring.phase);
-        Barrier *full = &TILES->v_full[ring.stage];
-        barrier_expect(full,
-                       load_tile(TILES->v[ring.stage], TILE_KEYS, VALUE_BOXES << HALVES, &a->v, step->slab, full));
+        barrier_wait(&TILES->v_empty[state.stage], state.phase);
+        Barrier *full = &TILES->v_full[state.stage];
+        Slab slab = step->slab;
+        if (FP8 && step->flags & STEP_NO_VALUES) slab.rows = 0;
+        barrier_expect(full, load_tile(TILES->v[state.stage], TILE_KEYS, VALUE_BOXES << HALVES, &a->v, slab, full));
     }
 }
 
@@ -208,5 +222,6 @@ INLINE void run_producer_warps(const Arguments *a, int warp) {
     GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
     if (warp == 0) follow_scheduler(a);
     else if (warp == 2) schedule_tiles(a);
+    else if (has_pages(&a->params) && (warp == 3 || !WIDENS)) follow_with_pages(a, warp == 1);
     else if (!LOADER_WARPS && warp == 1 && elected()) follow_with_values(a);
 }

@@ -7,7 +7,6 @@
 #include "kernels/ptx/basics.cuh"
 #include "kernels/ptx/lane_copy.cuh"
 #include "kernels/ptx/mma.cuh"
-#include "kernels/scheduler/claims.cuh"
 
 enum {
     BYTES = (int)CONVERSION == BYTE_CONVERSION, // of the cache; the products are then in float16
@@ -46,23 +45,40 @@ INLINE float narrow_queries(uint32_t (*q)[4], int r) {
     return __int_as_float((127 + excess) << 23);
 }
 
+INLINE bool has_e4m3_queries(const Problem *p) {
+    return BYTES && (int)TYPE == EXA_BFLOAT16 && p->q.type == EXA_FLOAT8_E4M3;
+}
+
 INLINE void load_queries(const Problem *p, Corner at, Operands *x) {
     Lines lines = lines_of(at);
+    bool narrow = has_e4m3_queries(p);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
-        Address row =
-            (Address)p->q.data + 2 * index_of(&p->q, at.batch, lines.head[r], at.sequence->q_start + lines.row[r], 0);
+        int token = at.sequence->q_start + lines.row[r], bytes = narrow ? 1 : 2;
+        bool exists = lines.row[r] < at.sequence->queries;
+        Address row = (Address)p->q.data + bytes * index_of(&p->q, at.batch, lines.head[r], token, 0);
+        x->query_scales[r] = narrow && exists ? scale_at(&p->q_scale, at.batch, lines.head[r], token) : 1;
         UNROLLED_FOR (int i = 0; i < D / 32; i++) {
             int parts = KEY_COLUMNS / 8, column = (i / parts * 4 + lane() % 4) * KEY_COLUMNS + i % parts * 8;
-            uint4 chunk = load_chunk(row + 2 * column, lines.row[r] < at.sequence->queries && column < p->head_size,
+            // In e4m3, both parts are one chunk.
+            uint4 chunk = load_chunk(row + bytes * (narrow ? column & -16 : column), exists && column < p->head_size,
                                      cache_policy(false));
             UNROLLED_FOR (int w = 0; w < 4; w++) x->q[2 * i + w / 2][r + w % 2 * 2] = word_of(chunk, w);
         }
     }
 }
 
-INLINE void ready_queries(Operands *x) {
-    UNROLLED_FOR (int r = 0; r < 2; r++)
-        x->query_scales[r] = BYTES && (int)TYPE != EXA_FLOAT16 ? narrow_queries(x->q, r) : 1;
+INLINE void widen_queries(uint32_t (*q)[4], int r) {
+    UNROLLED_FOR (int i = 0; i < D / 32; i++) {
+        uint32_t bytes[2] = {q[2 * i + i % 2][r], q[2 * i + i % 2][r + 2]};
+        UNROLLED_FOR (int w = 0; w < 4; w++) q[2 * i + w / 2][r + w % 2 * 2] = halves_of_e4m3(bytes[w / 2], w % 2);
+    }
+}
+
+INLINE void ready_queries(const Problem *p, Operands *x) {
+    if (!BYTES || (int)TYPE == EXA_FLOAT16) return;
+    if (has_e4m3_queries(p)) widen_queries(x->q, 0), widen_queries(x->q, 1);
+    else
+        UNROLLED_FOR (int r = 0; r < 2; r++) x->query_scales[r] = narrow_queries(x->q, r);
 }
 
 INLINE void load_keys(const Problem *p, Source source, Operands *x) {

@@ -1,0 +1,12 @@
+// The plan of a backward call.
+#ifndef EXA_CUDA_BACKWARD_H
+#define EXA_CUDA_BACKWARD_H
+
+#include "cuda/plan.h"
+
+void exa_plan_backward(Plan *plan, const Gpu *gpu, Arena *arena);
+
+// Without queries there are only zeros to write.
+void exa_plan_zero_gradients(const Problem *p, Plan *plan);
+
+#endif
