@@ -36,6 +36,7 @@ typedef enum exa_type {
     EXA_FLOAT8_E4M3 = 7, // up to 448, with no infinity
     EXA_FLOAT8_E5M2 = 8,
     EXA_INT8 = 9,
+    EXA_FLOAT8_E8M0 = 10, // a power of two; only for k_scale and v_scale
 } exa_type;
 
 #define EXA_CPU 0
@@ -127,13 +128,23 @@ typedef struct exa_problem {
     exa_tensor page_table;
     // float32 multipliers of 8-bit tensors; default 1, but k or v in int8 needs them. Each broadcasts to its tensor's
     // shape with a last axis of 1, or has ceil(rows / B) values along the tokens (the slots of a page), one for each
-    // block of B = 2, 4, 8, ... rows.
+    // block of B = 2, 4, 8, ... rows. k_scale and v_scale may also be float16, bfloat16 or e8m0, and have
+    // ceil(columns / B) values along the last axis, one for each block of B = 16, 32, 64, ... columns.
     exa_tensor q_scale, k_scale, v_scale;
     int64_t batch_invariant; // a row's out and LSE depend on nothing but its own query, keys and options, to the bit
 
     // Optional: int8, shaped like a 16-bit `out`. The forward pass leaves seven more bits of each element here. With
     // them, gradients stay exact where sum(d_out * out) cancels, as among tied scores over values with a large mean.
     exa_tensor out_rest;
+
+    // (batch, queries, key heads or 1, count) in either layout; packed calls drop the batch axis. A row sees only the
+    // keys that it names: index n names `key_block` keys from n * key_block, and -1 names none. They are positions in
+    // the sequence, also under a page table. A key that is named twice counts twice.
+    exa_tensor key_indices;
+    int64_t key_block; // default: 1
+    // Further columns of an 8-bit k or v whose own are a multiple of 16. They have q's type (bfloat16 for 8 bits) and
+    // no scales, as the rotary columns of a latent cache do, and count towards the head size and the value size.
+    exa_tensor k_tail, v_tail;
 } exa_problem;
 
 // Each gradient has the shape of what it belongs to. dq, dk and dv are in q's type or float32.
@@ -267,8 +278,9 @@ EXA_API exa_status exa_merge_backward(const exa_parts *parts, const exa_part_gra
 EXA_API exa_status exa_build_block_mask(const exa_tensor *mask, const exa_block_mask *blocks,
                                         const exa_context *context);
 
-// A GPU's kernels make bad lengths, offsets, pages, slots and tiles harmless, and report them. The next call that would
-// run on that GPU then fails with EXA_INVALID_VALUE instead. This waits for the device's work, and fails likewise.
+// A GPU's kernels make bad lengths, offsets, pages, slots, tiles and indices harmless, and report them. The next call
+// that would run on that GPU then fails with EXA_INVALID_VALUE instead. This waits for the device's work, and fails
+// likewise.
 EXA_API exa_status exa_check(int32_t device);
 
 // The message of this thread's last failure. It stays valid until the thread's next failure.

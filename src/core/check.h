@@ -7,7 +7,7 @@
 #include "core/operand.h"
 
 // How many operands a call can have, its workspace included.
-enum { PROBLEM_OPERANDS = 32, MERGE_OPERANDS = 4 * (EXA_MAX_PARTS + 1), MASK_JOB_OPERANDS = 3 };
+enum { PROBLEM_OPERANDS = 35, MERGE_OPERANDS = 4 * (EXA_MAX_PARTS + 1), MASK_JOB_OPERANDS = 3 };
 enum { APPEND_OPERANDS = 10, QUANTIZE_OPERANDS = 3 };
 
 // Copies a struct that starts with its size into this version's: missing fields are zero, and unknown ones must be.
@@ -31,7 +31,7 @@ exa_status exa_check_scales(Call *call, const char *name, uint8_t traits, const 
 
 exa_status exa_check_overlaps(const Call *call);
 
-// Refuse bad offsets, lengths, pages, slots and tile indices: always on the CPU, and on a GPU if EXATTN_CHECK=1.
+// Refuse bad offsets, lengths, pages, slots, indices and tiles: always on the CPU, and on a GPU if EXATTN_CHECK=1.
 exa_status exa_check_problem_values(const Backend *backend, const exa_context *context, const Problem *p);
 exa_status exa_check_mask_job_values(const Backend *backend, const exa_context *context, const MaskJob *job);
 exa_status exa_check_append_values(const Backend *backend, const exa_context *context, const Append *job);

@@ -58,10 +58,24 @@ static exa_status check_dropout(const exa_problem *problem, Problem *p) {
     return EXA_OK;
 }
 
+static exa_status check_key_block(const exa_problem *problem, Problem *p) {
+    int64_t block = problem->key_block, most = (EXA_MAX_LENGTH - 1) / max32(p->index_count, 1);
+    if (block > 1 && !present(&p->key_indices))
+        return exa_fail(EXA_INVALID_VALUE, "key_block is %" PRId64 ", but key_indices is missing; give both", block);
+    if (block < 0 || block > most)
+        return exa_fail(EXA_INVALID_VALUE,
+                        "key_block is %" PRId64 ", but must be from 1 to %" PRId64
+                        ", so that a row's %d indices name under 2^30 keys",
+                        block, most, p->index_count);
+    p->key_block = (int32_t)max64(block, 1);
+    return EXA_OK;
+}
+
 exa_status exa_check_numbers(const exa_problem *problem, Problem *p) {
     p->batch_invariant = problem->batch_invariant;
     TRY(check_scores(problem, p));
     TRY(check_window(problem, p));
     TRY(check_positions(problem, p));
+    TRY(check_key_block(problem, p));
     return check_dropout(problem, p);
 }

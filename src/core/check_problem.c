@@ -28,6 +28,7 @@ static const Field options[] = {
     FIELD(exa_problem, kv_lengths,       INTEGERS,            0,                  SEQUENCES),
     FIELD(exa_problem, key_start,        INTEGERS,            PACKS | BROADCASTS, SEQUENCES, QUERIES),
     FIELD(exa_problem, key_end,          INTEGERS,            PACKS | BROADCASTS, SEQUENCES, QUERIES),
+    FIELD(exa_problem, key_indices,      INTEGERS,         PACKS | SHARES_PLANES, SEQUENCES, QUERIES, KEY_HEADS, INDEX_COUNT),
     FIELD(exa_problem, mask,             BOOLEAN,             PACKS | BROADCASTS, SEQUENCES, HEADS, QUERIES, POSITIONS),
     FIELD(exa_problem, bias,             FLOATS,              PACKS | BROADCASTS, SEQUENCES, HEADS, QUERIES, POSITIONS),
     FIELD(exa_problem, alibi,            FLOATS,              BROADCASTS,         SEQUENCES, HEADS),
@@ -46,8 +47,8 @@ static const Field derivatives[] = {
 // clang-format on
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
-_Static_assert(COUNT(operands) + COUNT(options) + COUNT(derivatives) + 10 <= PROBLEM_OPERANDS,
-               "also q, k, v, their scales, the page table, the two of a block mask and the workspace");
+_Static_assert(COUNT(operands) + COUNT(options) + COUNT(derivatives) + 12 <= PROBLEM_OPERANDS,
+               "also q, k, v, their scales and tails, the page table, the two of a block mask and the workspace");
 
 static exa_status check_fields(Call *call, const Field *fields, size_t count, const void *owner, Problem *p) {
     for (const Field *field = fields; field < fields + count; field++) {
@@ -63,17 +64,57 @@ static Role cache_role(const Call *call, bool paged, const char *name, Dimension
     return (Role){name, types, MAIN, {SEQUENCES, KEYS, KEY_HEADS, columns}};
 }
 
+// What differs between k and v.
+typedef struct {
+    const char *name, *tail, *scales, *both;
+    Dimension size, columns, tail_columns;
+} CacheNames;
+
+// Fixes the size of the whole row, or holds the row to it.
+static exa_status check_tail(Call *call, const CacheNames *names, const Role *owner_role, int32_t owner_type,
+                             const exa_tensor *tail, View *view) {
+    if (!is_eight_bit(owner_type))
+        return exa_fail(EXA_INVALID_TYPE, "%s is given, but %s has type %s; only 8-bit tensors have a tail", names->tail,
+                        names->name, exa_type_name(owner_type));
+    Role role = *owner_role;
+    role.name = names->tail, role.types = TYPE_OF_Q, role.dimensions[3] = names->tail_columns;
+    TRY(exa_check_tensor(call, &role, -1, tail, view));
+    int64_t own = call->sizes[names->columns], more = call->sizes[names->tail_columns];
+    if (own % COLUMN_STEP)
+        return exa_fail(EXA_INVALID_VALUE, "%s follows %" PRId64 " columns of %s, but must follow a multiple of %d",
+                        names->tail, own, names->name, COLUMN_STEP);
+    bool is_open = !call->sizes_from[names->size];
+    int64_t wanted = is_open ? MAX_HEAD_SIZE : call->sizes[names->size];
+    if (is_open ? own + more > wanted : own + more != wanted)
+        return exa_fail(EXA_INVALID_VALUE,
+                        "%s adds %" PRId64 " columns to the %" PRId64 " of %s, but together they must be %s %" PRId64,
+                        names->tail, more, own, names->name, is_open ? "at most" : "the head size of q,", wanted);
+    if (is_open) fix_size(call, names->size, own + more, names->both);
+    return EXA_OK;
+}
+
+static exa_status check_cache(Call *call, const exa_problem *problem, bool of_values, Problem *p) {
+    static const CacheNames all_names[] = {{"k", "k_tail", "k_scale", "k and k_tail", HEAD_SIZE, KEY_COLUMNS, KEY_TAIL},
+                                           {"v", "v_tail", "v_scale", "v and v_tail", VALUE_SIZE, VALUE_COLUMNS, VALUE_TAIL}};
+    const CacheNames *names = &all_names[of_values];
+    const exa_tensor *tensor = of_values ? &problem->v : &problem->k;
+    const exa_tensor *tail = of_values ? &problem->v_tail : &problem->k_tail;
+    Dimension columns = given(tail) ? names->columns : names->size;
+    Role role = cache_role(call, given(&problem->page_table), names->name, columns);
+    TRY(exa_check_tensor(call, &role, -1, tensor, of_values ? &p->v : &p->k));
+    *(of_values ? &p->v_columns : &p->k_columns) = (int32_t)call->sizes[columns];
+    if (given(tail)) TRY(check_tail(call, names, &role, tensor->type, tail, of_values ? &p->v_tail : &p->k_tail));
+    return exa_check_scales(call, names->scales, BLOCKWISE, of_values ? &problem->v_scale : &problem->k_scale, &role,
+                            tensor, of_values ? &p->v_scale : &p->k_scale);
+}
+
 static exa_status check_inputs(Call *call, const exa_problem *problem, Problem *p) {
     static const Role q = {"q", FLOATS | EIGHT_BITS, MAIN, {SEQUENCES, QUERIES, HEADS, HEAD_SIZE}};
     TRY(exa_check_tensor(call, &q, -1, &problem->q, &p->q));
     call->q_type = is_eight_bit(p->q.type) ? EXA_BFLOAT16 : p->q.type;
-    bool paged = given(&problem->page_table);
-    Role k = cache_role(call, paged, "k", HEAD_SIZE), v = cache_role(call, paged, "v", VALUE_SIZE);
-    TRY(exa_check_tensor(call, &k, -1, &problem->k, &p->k));
-    TRY(exa_check_tensor(call, &v, -1, &problem->v, &p->v));
-    TRY(exa_check_scales(call, "q_scale", 0, &problem->q_scale, &q, &problem->q, &p->q_scale));
-    TRY(exa_check_scales(call, "k_scale", 0, &problem->k_scale, &k, &problem->k, &p->k_scale));
-    return exa_check_scales(call, "v_scale", 0, &problem->v_scale, &v, &problem->v, &p->v_scale);
+    TRY(check_cache(call, problem, false, p));
+    TRY(check_cache(call, problem, true, p));
+    return exa_check_scales(call, "q_scale", 0, &problem->q_scale, &q, &problem->q, &p->q_scale);
 }
 
 static exa_status check_differentiable(const exa_problem *problem) {
@@ -111,6 +152,8 @@ static exa_status check_combinations(const exa_problem *problem, const exa_gradi
         return exa_fail(EXA_INVALID_VALUE, "lse is missing; the backward pass needs what the forward pass wrote");
     if (given(&gradients->d_bias) && !given(&problem->bias))
         return exa_fail(EXA_INVALID_VALUE, "d_bias is given without bias; give both, or leave it out");
+    if (given(&gradients->d_bias) && given(&problem->key_indices))
+        return exa_fail(EXA_UNSUPPORTED, "d_bias is given, but a bias has no gradient under key_indices");
     if (given(&gradients->d_sinks) && !given(&problem->sinks))
         return exa_fail(EXA_INVALID_VALUE, "d_sinks is given without sinks; give both, or leave it out");
     return EXA_OK;
@@ -168,6 +211,7 @@ exa_status exa_check_problem(Call *call, const exa_problem *problem, const exa_g
     TRY(check_fields(call, operands, COUNT(operands), problem, p));
     TRY(take_sizes(call, problem, p));
     TRY(check_fields(call, options, COUNT(options), problem, p));
+    p->index_count = (int32_t)call->sizes[INDEX_COUNT];
     TRY(exa_check_numbers(problem, p));
     if (problem->block_mask) TRY(exa_check_block_mask(call, problem->block_mask, p));
     if (gradients) TRY(check_fields(call, derivatives, COUNT(derivatives), gradients, p));

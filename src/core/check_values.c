@@ -1,9 +1,10 @@
-// The contents of offsets, lengths, slots, and page and tile tables, read on the host before a call writes anything.
+// The contents of offsets, lengths, indices, slots, and page and tile tables, read on the host before a call writes.
 #include "core/check.h"
 
-#include "core/faults.h"
+#include "core/indices.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +13,7 @@ typedef struct {
     const Backend *backend;
     const exa_context *context;
     int32_t device, count;
-    char *copies[7];
+    char *copies[8];
 } Mirror;
 
 // Reading a GPU's memory means waiting, so it happens only on request.
@@ -57,6 +58,30 @@ static exa_status check_pages(const Problem *p) {
     return EXA_OK;
 }
 
+static exa_status check_list(const Problem *p, int32_t batch, int32_t head, int32_t token) {
+    int32_t count = p->key_indices.stride[COLUMN] ? p->index_count : 1;
+    for (int32_t n = 0; n < count; n++) {
+        if (first_named_key(p, batch, head, token, n) >= 0 || !judge_index(p, batch, head, token, n).kind) continue;
+        char remark[64];
+        (void)snprintf(remark, sizeof remark, " (sequence %d, key head %d)", batch, head);
+        return exa_raise(judge_index(p, batch, head, token, n), remark);
+    }
+    return EXA_OK;
+}
+
+// The lengths have been brought to the host.
+static exa_status check_indices(Mirror *mirror, Problem *p) {
+    if (!is_indexed(p) || !p->index_count || !p->heads || !p->queries) return EXA_OK;
+    int32_t heads = p->key_indices.stride[HEAD] ? p->kv_heads : 1;
+    TRY(bring_to_host(mirror, &p->key_indices, (int64_t[]){p->batch, heads, p->queries, p->index_count}));
+    for (int32_t batch = 0; batch < p->batch; batch++) {
+        Sequence s = sequence_at(p, batch);
+        for (int32_t token = s.q_start; token < s.q_start + s.queries; token++)
+            for (int32_t head = 0; head < heads; head++) TRY(check_list(p, batch, head, token));
+    }
+    return EXA_OK;
+}
+
 static exa_status check_sequences(Mirror *mirror, Problem p) {
     TRY(bring_list(mirror, &p.cu_seqlens, p.batch + 1));
     TRY(bring_list(mirror, &p.cu_seqlens_k, p.batch + 1));
@@ -69,6 +94,7 @@ static exa_status check_sequences(Mirror *mirror, Problem p) {
             TRY(exa_raise(judge_bound(&p, bounds, of_keys, i), ""));
     }
     for (int32_t i = 0; i < p.batch; i++) TRY(exa_raise(judge_sequence(&p, i), ""));
+    TRY(check_indices(mirror, &p));
     if (!present(&p.page_table)) return EXA_OK;
     TRY(bring_to_host(mirror, &p.page_table, (int64_t[]){p.batch, 1, p.keys / p.page_size, 1}));
     return check_pages(&p);
@@ -97,7 +123,7 @@ static exa_status check_tiles(Mirror *mirror, const char *name, const TileMask *
 }
 
 exa_status exa_check_problem_values(const Backend *backend, const exa_context *context, const Problem *p) {
-    bool lists = has_lists(p), tiles = present(&p->tile_mask.tiles), reads = false;
+    bool lists = has_lists(p) || is_indexed(p), tiles = present(&p->tile_mask.tiles), reads = false;
     if (lists || tiles) TRY(decide_to_read(backend, &reads));
     if (!reads) return EXA_OK;
     Mirror mirror = {.backend = backend, .context = context, .device = p->device};

@@ -26,6 +26,7 @@ const char *exa_type_name(int32_t type) {
         [EXA_FLOAT8_E4M3] = "float8_e4m3",
         [EXA_FLOAT8_E5M2] = "float8_e5m2",
         [EXA_INT8] = "int8",
+        [EXA_FLOAT8_E8M0] = "float8_e8m0",
     };
-    return type >= EXA_FLOAT32 && type <= EXA_INT8 ? names[type] : "unknown";
+    return type >= EXA_FLOAT32 && type <= EXA_FLOAT8_E8M0 ? names[type] : "unknown";
 }

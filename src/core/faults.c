@@ -25,6 +25,16 @@ static exa_status refuse_token(const char *name, const Fault *f, const char *wan
                     f->value, place_of(f).text, f->most + 1, wanted, remark);
 }
 
+// A GPU's kernels say only that they met one, and leave the rest of the fault at zero.
+static exa_status refuse_index(const Fault *f, const char *remark) {
+    if (f->least == 0)
+        return exa_fail(EXA_INVALID_VALUE, "key_indices holds an index below -1 or past the keys%s", remark);
+    return exa_fail(EXA_INVALID_VALUE,
+                    "key_indices holds %" PRId64 " in column %d of query %d, but must name one of the %" PRId64
+                    " keys or blocks of keys, or be -1 for none%s",
+                    f->value, f->column, f->index, f->most + 1, remark);
+}
+
 exa_status exa_raise(Fault fault, const char *remark) {
     const Fault *f = &fault;
     const char *key_bounds = f->shared ? "cu_seqlens" : "cu_seqlens_k";
@@ -44,6 +54,7 @@ exa_status exa_raise(Fault fault, const char *remark) {
                         "move every row back by %" PRId64 "; for a batch padded on the right give q_lengths too, or "
                         "else give an offset%s",
                         f->index, f->value, f->most, f->most - f->value, remark);
+    case BAD_INDEX: return refuse_index(f, remark);
     case BAD_PAGE:
         return exa_fail(EXA_INVALID_VALUE,
                         "page_table[%d, %d] is %" PRId64 ", but must be one of the %" PRId64

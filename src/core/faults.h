@@ -1,5 +1,5 @@
-// What can be wrong with the contents of offsets, lengths, pages and slots. Every back end survives these. The host
-// finds them before a call, and a GPU's kernels while it runs, with the same tests.
+// What can be wrong with the contents of offsets, lengths, pages, slots and indices. Every back end survives these. The
+// host finds them before a call, and a GPU's kernels while it runs, with the same tests.
 #ifndef EXA_CORE_FAULTS_H
 #define EXA_CORE_FAULTS_H
 
@@ -20,6 +20,7 @@ typedef enum {
     BAD_SLOT,
     BAD_POSITION,
     REPEATED_SLOT,
+    BAD_INDEX,
 } FaultKind;
 
 typedef struct {
@@ -33,7 +34,7 @@ typedef struct {
 enum { REPORT_EMPTY, REPORT_CLAIMED, REPORT_WRITTEN };
 struct Report {
     uint32_t state;
-    uint32_t bad_tile; // of a block mask; the kernels that meet one have no registers to say more
+    uint32_t bad_tile, bad_index; // the kernels that meet one have no registers to say more
     Fault fault;
 };
 
@@ -86,6 +87,17 @@ SHARED Range pages_in_use(const Problem *p, int32_t index) {
 
 SHARED Fault judge_page(const Problem *p, int32_t index, int32_t entry) {
     return judge_value(BAD_PAGE, index, entry, integer_at(&p->page_table, index, entry), 0, p->pages - 1);
+}
+
+SHARED int64_t index_at(const Problem *p, int32_t batch, int32_t key_head, int32_t token, int32_t n) {
+    const View *view = &p->key_indices;
+    int64_t at = index_of(view, batch, key_head, token, n);
+    return view->type == EXA_INT64 ? ((const int64_t *)view->data)[at] : ((const int32_t *)view->data)[at];
+}
+
+SHARED Fault judge_index(const Problem *p, int32_t batch, int32_t key_head, int32_t token, int32_t n) {
+    return judge_value(BAD_INDEX, token, n, index_at(p, batch, key_head, token, n), -1,
+                       ceil_div(p->max_keys, p->key_block) - 1);
 }
 
 SHARED int64_t count_slots(const Append *job) { return (int64_t)job->pages * job->page_size; }

@@ -24,6 +24,11 @@ static const struct {
     [POSITIONS] = {"keys", COLUMN, 0, EXA_MAX_LENGTH - 1},
     [HEAD_SIZE] = {"head size", COLUMN, 1, MAX_HEAD_SIZE},
     [VALUE_SIZE] = {"value size", COLUMN, 1, MAX_HEAD_SIZE},
+    [KEY_COLUMNS] = {"columns", COLUMN, 1, MAX_HEAD_SIZE},
+    [KEY_TAIL] = {"columns", COLUMN, 1, MAX_HEAD_SIZE},
+    [VALUE_COLUMNS] = {"columns", COLUMN, 1, MAX_HEAD_SIZE},
+    [VALUE_TAIL] = {"columns", COLUMN, 1, MAX_HEAD_SIZE},
+    [INDEX_COUNT] = {"count", COLUMN, 0, EXA_MAX_LENGTH - 1},
     [QUERY_TILES] = {"query tiles", ROW, 0, INT32_MAX},
     [KEY_TILES] = {"key tiles", COLUMN, 0, INT32_MAX},
     [MIXED_TILES] = {"mixed tiles", HEAD, 0, INT32_MAX},
@@ -33,6 +38,7 @@ static const struct {
     [PAGE_SLOTS] = {"page size", ROW, 1, EXA_MAX_LENGTH - 1},
     [TABLE_WIDTH] = {"pages per sequence", ROW, 0, EXA_MAX_LENGTH - 1},
     [ROW_BLOCKS] = {"blocks of rows", ROW, 0, EXA_MAX_LENGTH - 1},
+    [COLUMN_BLOCKS] = {"blocks of columns", COLUMN, 0, INT32_MAX},
     [ONE_COLUMN] = {"last axis", COLUMN, 1, 1},
     [ANGLES] = {"positions", ROW, 0, INT32_MAX},
     [PAIRS] = {"pairs", COLUMN, 1, MAX_HEAD_SIZE / 2},
@@ -74,7 +80,7 @@ static Text form_text(const Form *form) {
 
 static Text types_text(uint32_t types) {
     Text result = {""};
-    for (int32_t type = EXA_FLOAT32; type <= EXA_INT8; type++)
+    for (int32_t type = EXA_FLOAT32; type <= EXA_FLOAT8_E8M0; type++)
         if (types >> type & 1) append(&result, types >> (type + 1) ? ", " : " or ", exa_type_name(type));
     return result;
 }
@@ -91,7 +97,7 @@ static Text device_text(int32_t device) {
 static exa_status check_type(const Call *call, const Role *role, const Operand *operand) {
     int32_t type = operand->tensor->type;
     uint32_t types = role->types & TYPE_OF_Q ? (role->types & ~TYPE_OF_Q) | 1U << call->q_type : role->types;
-    if (type < EXA_FLOAT32 || type > EXA_INT8)
+    if (type < EXA_FLOAT32 || type > EXA_FLOAT8_E8M0)
         return exa_fail(EXA_INVALID_TYPE, "%s has type %d, which is no exa_type; it must be %s", NAME(operand), type,
                         types_text(types).text);
     if (types >> type & 1) return EXA_OK;

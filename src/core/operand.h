@@ -18,6 +18,11 @@ typedef enum {
     POSITIONS, // the keys of a mask or bias; in a packed call each has its own number
     HEAD_SIZE,
     VALUE_SIZE,
+    KEY_COLUMNS, // these four are the parts of the two sizes above, for a tensor that has a tail
+    KEY_TAIL,
+    VALUE_COLUMNS,
+    VALUE_TAIL,
+    INDEX_COUNT,
     QUERY_TILES,
     KEY_TILES,
     MIXED_TILES,
@@ -27,6 +32,7 @@ typedef enum {
     PAGE_SLOTS,
     TABLE_WIDTH,
     ROW_BLOCKS, // of scales; each has its own number
+    COLUMN_BLOCKS, // likewise
     ONE_COLUMN,
     ANGLES, // the rows of a rotary table
     PAIRS,
@@ -34,6 +40,7 @@ typedef enum {
 } Dimension;
 
 enum { MAX_HEAD_SIZE = 16384 };
+enum { COLUMN_STEP = 16 }; // a scale, or a tail, starts at a multiple of it, and so never inside a vector
 
 // Sets of types.
 enum {
@@ -46,6 +53,7 @@ enum {
     BOOLEAN = 1 << EXA_BOOL,
     BYTES = 1 << EXA_INT8,
     EIGHT_BITS = 1 << EXA_FLOAT8_E4M3 | 1 << EXA_FLOAT8_E5M2 | 1 << EXA_INT8,
+    POWERS_OF_TWO = 1 << EXA_FLOAT8_E8M0,
 };
 
 enum {
@@ -56,6 +64,7 @@ enum {
     PACKS = 16,         // a packed call drops its first axis
     BROADCASTS = 32,    // any axis may have size 1, and leading ones may be missing
     SHARES_PLANES = 64, // the batch and the heads may have size 1
+    BLOCKWISE = 128,    // scales that may differ along a row, and have other types than float32
 };
 
 typedef struct {

@@ -27,10 +27,11 @@ typedef struct {
     uint32_t *bad_tile; // on a GPU, in the call's Report
 } TileMask;
 
-// The float32 multipliers of an 8-bit tensor. Rows r with the same r >> shift share one.
+// The multipliers of an 8-bit tensor. Rows r with the same r >> shift share one, and columns likewise. They are float32
+// and the same all along a row, unless is_blockwise says otherwise.
 typedef struct {
     View view;
-    int32_t shift;
+    int32_t shift, column_shift;
 } Scales;
 
 // In a packed call the tensors' BATCH strides are 0, and ROW counts tokens; `batch` is still the number of sequences.
@@ -43,7 +44,7 @@ typedef struct {
     bool backward, packed, has_offset, batch_invariant;
     bool shares_bounds;  // the caller gave no cu_seqlens_k
     bool aligns_by_keys; // positions matter, and only kv_lengths says where they are
-    Report *report;      // on a GPU, if the call has lists or a block mask
+    Report *report;      // on a GPU, if the call has lists, indices or a block mask
 
     float scale, softcap;
     int32_t offset;
@@ -70,6 +71,11 @@ typedef struct {
     View d_out, d_lse, dq, dk, dv, d_sinks;
     View d_bias;             // summed over each axis on which `d_bias_shape` is 1
     int32_t d_bias_shape[4]; // in a packed call COLUMN may be longer than any sequence
+
+    View key_indices; // (BATCH, HEAD: key head, ROW: token of q, COLUMN); see indices.h
+    int32_t index_count, key_block;
+    View k_tail, v_tail;          // the columns that follow those of k and v
+    int32_t k_columns, v_columns; // of k and v themselves
 
     // A back end sets these for the backward pass.
     float coarse_lse; // rows with a larger one, in size, are counted again

@@ -9,8 +9,7 @@
 #include <float.h>
 
 #include "core/dropout.h"
-#include "core/view.h"
-#include "core/visible.h"
+#include "core/indices.h"
 
 // Every condition around a team's exchanges goes through this. A compiler that doubts whether a warp stays together
 // here doubts it in the whole kernel, and gives up its uniform registers.
@@ -35,22 +34,38 @@ SHARED float maximum_of_lanes(float x) {
 typedef struct {
     const View *view;
     int64_t start;
+    // A blockwise row of k or v is read through these instead.
+    const Problem *blockwise;
+    bool of_values;
+    int32_t head;
+    Place place;
 } TensorRow;
 
 SHARED TensorRow tensor_row(const View *view, int32_t batch, int32_t head, int32_t row) {
-    TensorRow found = {view, index_of(view, batch, head, row, 0)};
+    TensorRow found = {view, index_of(view, batch, head, row, 0), NULL, false, head, {batch, row}};
     return found;
 }
 
+SHARED TensorRow row_of_member(TensorRow own, int32_t member) {
+    own.start = OF_LANE(own.start, member);
+    if (own.blockwise)
+        own.place.batch = OF_LANE(own.place.batch, member), own.place.row = OF_LANE(own.place.row, member);
+    return own;
+}
+
 SHARED int64_t index_in(TensorRow row, int32_t column) { return row.start + column * row.view->stride[COLUMN]; }
-SHARED float number_in(TensorRow row, int32_t column) { return number_at(row.view, index_in(row, column)); }
+
+SHARED float number_in(TensorRow row, int32_t column) {
+    if (row.blockwise) return key_number(row.blockwise, row.of_values, row.head, row.place, column);
+    return number_at(row.view, index_in(row, column));
+}
 
 // Each member that wants it gets the product of its own two rows.
 SHARED double dot_own_rows(TensorRow a, TensorRow b, int32_t columns, bool wanted) {
     double mine = 0;
     ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
         int32_t asker = first_voter(left);
-        TensorRow x = {a.view, OF_LANE(a.start, asker)}, y = {b.view, OF_LANE(b.start, asker)};
+        TensorRow x = row_of_member(a, asker), y = row_of_member(b, asker);
         double sum = 0;
         ROLLED_FOR (int32_t column = warp_lane(); column < columns; column += WARP_LANES)
             sum += (double)number_in(x, column) * number_in(y, column);
@@ -89,7 +104,7 @@ SHARED bool open_slice(Slice *slice, TensorRow result, int32_t first, int32_t en
 // Adds the own row of each member that wants it, times that member's weight.
 SHARED void add_own_rows(Slice *slice, TensorRow row, double weight, bool wanted) {
     ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
-        TensorRow from = {row.view, OF_LANE(row.start, first_voter(left))};
+        TensorRow from = row_of_member(row, first_voter(left));
         double times = OF_LANE(weight, first_voter(left));
         ROLLED_FOR (int32_t i = 0; i < slice->count; i++)
             slice->sums[i] += times * number_in(from, column_in(slice, i));
@@ -122,7 +137,8 @@ typedef struct {
     const Problem *p;
     const Sequence *s;
     int32_t batch;
-    int32_t key_size, value_size; // of k and v as they lie, which a GPU's problem may have rounded up
+    int32_t key_size, value_size;         // of k and v as they lie, which a GPU's problem may have rounded up
+    bool ignores_indices, ignores_blocks; // constants in kernels that never meet them
 } Rescue;
 
 // A member's own query and key.
@@ -152,16 +168,36 @@ SHARED Pair pair_at(const Rescue *r, int32_t head, int32_t row, int32_t key) {
     return pair;
 }
 
+SHARED bool walks_picks(const Rescue *r) { return !r->ignores_indices && is_indexed(r->p); }
+
+// A row walks its keys, or its picks.
+SHARED Range walk_of_row(const Rescue *r, int32_t row) {
+    Range picks = {0, count_picks(r->p)};
+    return walks_picks(r) ? picks : keys_of_row(r->p, r->s, r->batch, row);
+}
+
+SHARED Pair pair_in_walk(const Rescue *r, int32_t head, int32_t row, int32_t n) {
+    Range all = {0, r->s->keys};
+    if (walks_picks(r)) n = picked_key(r->p, r->batch, key_head_of(r->p, head), r->s->q_start + row, all, n);
+    return pair_at(r, head, row, n);
+}
+
 SHARED TensorRow query_row(const Rescue *r, const View *view, int32_t head, int32_t row) {
     return tensor_row(view, r->batch, head, r->s->q_start + row);
 }
 
-SHARED TensorRow key_row(const Rescue *r, const View *view, Pair pair) {
-    return tensor_row(view, pair.place.batch, key_head_of(r->p, pair.head), pair.place.row);
+SHARED TensorRow key_row(const Rescue *r, bool of_values, Pair pair) {
+    const Problem *p = r->p;
+    TensorRow row = tensor_row(of_values ? &p->v : &p->k, pair.place.batch, key_head_of(p, pair.head), pair.place.row);
+    if (!r->ignores_blocks && is_blockwise(p, of_values)) row.blockwise = p, row.of_values = of_values;
+    return row;
 }
 
-SHARED float key_scale_of(const Rescue *r, const Scales *scales, Pair pair) {
-    return is_seen(pair) ? scale_at(scales, pair.place.batch, key_head_of(r->p, pair.head), pair.place.row) : 0;
+// What the row's numbers are still to be multiplied by.
+SHARED float key_scale_of(const Rescue *r, bool of_values, Pair pair) {
+    TensorRow row = key_row(r, of_values, pair);
+    if (!is_seen(pair) || row.blockwise) return is_seen(pair);
+    return scale_at(of_values ? &r->p->v_scale : &r->p->k_scale, row.place.batch, row.head, row.place.row);
 }
 
 // Also gives the soft cap's derivative. A bias is added in float32, as the kernels do, where a huge one absorbs a
@@ -169,11 +205,11 @@ SHARED float key_scale_of(const Rescue *r, const Scales *scales, Pair pair) {
 SHARED float score_of(const Rescue *r, Pair pair, float *slope) {
     const Problem *p = r->p;
     double product =
-        dot_own_rows(query_row(r, &p->q, pair.head, pair.row), key_row(r, &p->k, pair), r->key_size, is_seen(pair));
+        dot_own_rows(query_row(r, &p->q, pair.head, pair.row), key_row(r, false, pair), r->key_size, is_seen(pair));
     *slope = 1;
     if (!is_seen(pair)) return -INFINITY;
     product *= (double)scale_at(&p->q_scale, r->batch, pair.head, r->s->q_start + pair.row) * p->scale;
-    float score = (float)(product * key_scale_of(r, &p->k_scale, pair));
+    float score = (float)(product * key_scale_of(r, false, pair));
     if (p->softcap != 0) {
         float capped = tanhf(QUOTIENT(score, p->softcap));
         score = p->softcap * capped, *slope = 1 - capped * capped;
@@ -199,12 +235,12 @@ SHARED float dropout_factor(const Rescue *r, Pair pair) {
 // Stops at a NaN.
 SHARED FineLse count_row(const Rescue *r, int32_t head, int32_t row) {
     const View *sinks = &r->p->sinks;
-    Range keys = keys_of_row(r->p, r->s, r->batch, row);
+    Range keys = walk_of_row(r, row);
     float sink = present(sinks) ? number_at(sinks, index_of(sinks, 0, head, 0, 0)) : -INFINITY, slope;
     float top = fmaxf(sink, -FLT_MAX);
     double sum = warp_lane() ? 0 : expf(sink - top);
     ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end) && !votes(isnan(sum)); first += WARP_LANES) {
-        float score = score_of(r, pair_at(r, head, row, first + warp_lane()), &slope), before = top;
+        float score = score_of(r, pair_in_walk(r, head, row, first + warp_lane()), &slope), before = top;
         top = maximum_of_lanes(fmaxf(top, score));
         sum = sum * expf(before - top) + expf(score - top);
     }
@@ -216,11 +252,11 @@ SHARED FineLse count_row(const Rescue *r, int32_t head, int32_t row) {
 
 // Whether the row sees values that are not finite in all lost columns. Finding them takes no scores.
 SHARED bool is_explained(const Rescue *r, int32_t head, int32_t row, Slice *slice) {
-    Range keys = keys_of_row(r->p, r->s, r->batch, row);
+    Range keys = walk_of_row(r, row);
     int32_t column = open_question(slice);
     ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end); first += WARP_LANES) {
-        Pair pair = pair_at(r, head, row, first + warp_lane());
-        TensorRow values = key_row(r, &r->p->v, pair);
+        Pair pair = pair_in_walk(r, head, row, first + warp_lane());
+        TensorRow values = key_row(r, true, pair);
         bool spoils = is_seen(pair) && !isfinite(number_in(values, column));
         if (!votes(spoils)) continue;
         add_own_rows(slice, values, 0, spoils);
@@ -236,7 +272,7 @@ SHARED void rescue_output(const Rescue *r, int32_t head, int32_t row, Range colu
     const Problem *p = r->p;
     TensorRow out = query_row(r, &p->out, head, row);
     TensorRow rest = query_row(r, &p->out_rest, head, row), lse = query_row(r, &p->lse, head, row);
-    Range keys = keys_of_row(p, r->s, r->batch, row);
+    Range keys = walk_of_row(r, row);
     Slice slice;
     int32_t end = min32(columns.end, r->value_size);
     ROLLED_FOR (int32_t column = columns.begin; agreed(column < end); column += SLICE_COLUMNS) {
@@ -248,10 +284,9 @@ SHARED void rescue_output(const Rescue *r, int32_t head, int32_t row, Range colu
         if (lacks_lse) store_number(&p->lse, lse.start, fine.shift + fine.log_sum);
         ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end && fine.log_sum != -INFINITY);
                     first += WARP_LANES) {
-            Pair pair = pair_at(r, head, row, first + warp_lane());
+            Pair pair = pair_in_walk(r, head, row, first + warp_lane());
             float slope, weight = weight_under(fine, score_of(r, pair, &slope)) * dropout_factor(r, pair);
-            add_own_rows(&slice, key_row(r, &p->v, pair), (double)weight * key_scale_of(r, &p->v_scale, pair),
-                         is_seen(pair));
+            add_own_rows(&slice, key_row(r, true, pair), (double)weight * key_scale_of(r, true, pair), is_seen(pair));
         }
         close_slice(&slice, out, &rest, 1);
     }

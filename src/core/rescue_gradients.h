@@ -33,7 +33,7 @@ SHARED double share_of_pair(const Rescue *r, Pair pair, RowRecord record, bool o
     const Problem *p = r->p;
     float slope, weight = weight_under(record.lse, score_of(r, pair, &slope)), kept = dropout_factor(r, pair);
     if (of_values) return weight * kept;
-    double product = dot_own_rows(query_row(r, &p->d_out, pair.head, pair.row), key_row(r, &p->v, pair), r->value_size,
+    double product = dot_own_rows(query_row(r, &p->d_out, pair.head, pair.row), key_row(r, true, pair), r->value_size,
                                   is_seen(pair));
     return (double)weight * slope * (product * kept - record.delta);
 }
@@ -43,13 +43,13 @@ SHARED void rescue_query(const Rescue *r, int32_t head, int32_t row) {
     RowRecord record = record_row(r, head, row);
     first_record(p, r->s, r->batch, head)[row] = record;
     TensorRow dq = query_row(r, &p->dq, head, row);
-    Range keys = keys_of_row(p, r->s, r->batch, row);
+    Range keys = walk_of_row(r, row);
     Slice slice;
     ROLLED_FOR (int32_t column = 0; column < r->key_size && !is_spoiled(record); column += SLICE_COLUMNS) {
         if (!open_slice(&slice, dq, column, r->key_size)) continue;
         ROLLED_FOR (int32_t first = keys.begin; first < keys.end; first += WARP_LANES) {
-            Pair pair = pair_at(r, head, row, first + warp_lane());
-            add_own_rows(&slice, key_row(r, &p->k, pair), share_of_pair(r, pair, record, false), is_seen(pair));
+            Pair pair = pair_in_walk(r, head, row, first + warp_lane());
+            add_own_rows(&slice, key_row(r, false, pair), share_of_pair(r, pair, record, false), is_seen(pair));
         }
         close_slice(&slice, dq, NULL, p->scale);
     }
@@ -60,15 +60,16 @@ SHARED bool add_rows_of_key(const Rescue *r, int32_t kv_head, int32_t key, bool 
     const Problem *p = r->p;
     Range one = {key, key + 1}, rows = rows_of_any(r->s, one);
     int32_t group = p->heads / p->kv_heads;
-    ROLLED_FOR (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-        const RowRecord *records = first_record(p, r->s, r->batch, head);
-        ROLLED_FOR (int32_t first = rows.begin; first < rows.end; first += WARP_LANES) {
-            int32_t row = first + warp_lane();
-            RowRecord record = records[min32(row, rows.end - 1)];
+    ROLLED_FOR (int32_t first = rows.begin; first < rows.end; first += WARP_LANES) {
+        int32_t row = first + warp_lane(), times = is_indexed(p) ? -1 : 1; // counted only if they matter
+        ROLLED_FOR (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
+            RowRecord record = first_record(p, r->s, r->batch, head)[min32(row, rows.end - 1)];
             Pair pair = pair_at(r, head, is_spoiled(record) == spoiled ? row : r->s->queries, key);
+            if (is_seen(pair) && times < 0) times = times_picked(p, r->batch, kv_head, r->s->q_start + row, key);
+            if (times == 0) pair.place.batch = -1;
             if (!votes(is_seen(pair))) continue;
             add_own_rows(slice, query_row(r, of_values ? &p->d_out : &p->q, head, row),
-                         share_of_pair(r, pair, record, of_values), is_seen(pair));
+                         times * share_of_pair(r, pair, record, of_values), is_seen(pair));
             if (spoiled && open_question(slice) < 0) return false;
         }
     }

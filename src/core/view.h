@@ -81,7 +81,7 @@ SHARED bool is_eight_bit(int32_t type) { return type >= EXA_FLOAT8_E4M3 && type 
 SHARED int32_t type_bytes(int32_t type) {
     if (type == EXA_FLOAT16 || type == EXA_BFLOAT16) return 2;
     if (type == EXA_INT64) return 8;
-    return type == EXA_BOOL || is_eight_bit(type) ? 1 : 4;
+    return type >= EXA_BOOL ? 1 : 4;
 }
 
 SHARED int64_t index_of(const View *view, int64_t batch, int64_t head, int64_t row, int64_t column) {

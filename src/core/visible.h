@@ -5,8 +5,6 @@
 
 #include "core/problem.h"
 
-// Which keys a row sees. Rows and keys count from the start of their sequence.
-
 typedef struct {
     int32_t begin, end; // empty if end <= begin
 } Range;
@@ -54,6 +52,17 @@ SHARED Sequence sequence_at(const Problem *p, int32_t index) {
         s.offset = clamp(integer_at(&p->sequence_offsets, index, 0), -EXA_MAX_LENGTH, EXA_MAX_LENGTH);
     place_window(p, &s);
     return s;
+}
+
+// The sequence that a token would belong to. There is one.
+SHARED int32_t sequence_of_token(const Problem *p, bool of_keys, int32_t batch, int32_t token) {
+    const View *offsets = of_keys ? &p->cu_seqlens_k : &p->cu_seqlens;
+    for (int32_t high = p->packed ? p->batch - 1 : batch; batch < high;) {
+        int32_t middle = high - (high - batch) / 2;
+        if (integer_at(offsets, middle, 0) <= token) batch = middle;
+        else high = middle - 1;
+    }
+    return batch;
 }
 
 SHARED Range intersect(Range a, Range b) {
@@ -158,6 +167,38 @@ SHARED float scale_at(const Scales *scales, int32_t batch, int32_t head, int32_t
     return present(view) ? ((const float *)view->data)[index_of(view, batch, head, row >> scales->shift, 0)] : 1;
 }
 
+// Whether the rows of k or v take more than scale_at to read: they have a tail, or scales along them or in few bits.
+SHARED bool is_blockwise(const Problem *p, bool of_values) {
+    const View *scales = of_values ? &p->v_scale.view : &p->k_scale.view;
+    return present(of_values ? &p->v_tail : &p->k_tail) ||
+           (present(scales) && (scales->type != EXA_FLOAT32 || scales->stride[COLUMN]));
+}
+
+SHARED bool has_blockwise_rows(const Problem *p) { return is_blockwise(p, false) || is_blockwise(p, true); }
+
+SHARED float scale_of_bits(int32_t type, uint32_t bits) {
+    if (type == EXA_FLOAT8_E8M0) return bits == 0xFF ? NAN : float_of(bits ? bits << 23 : 1U << 22);
+    return type == EXA_FLOAT16 ? float_of_half(bits) : float_of(type == EXA_BFLOAT16 ? bits << 16 : bits);
+}
+
+SHARED float scale_of_column(const Scales *scales, int32_t head, Place place, int32_t column) {
+    const View *view = &scales->view;
+    if (!present(view)) return 1;
+    int64_t index = index_of(view, place.batch, head, place.row >> scales->shift, column >> scales->column_shift);
+    return view->type == EXA_FLOAT8_E8M0 ? scale_of_bits(view->type, ((const uint8_t *)view->data)[index])
+                                         : number_at(view, index);
+}
+
+// What an element of k or v stands for.
+SHARED float key_number(const Problem *p, bool of_values, int32_t head, Place place, int32_t column) {
+    const View *view = of_values ? &p->v : &p->k, *tail = of_values ? &p->v_tail : &p->k_tail;
+    int32_t past = column - (of_values ? p->v_columns : p->k_columns);
+    bool in_tail = present(tail) && past >= 0;
+    if (in_tail) view = tail, column = past;
+    float x = number_at(view, index_of(view, place.batch, head, place.row, column));
+    return in_tail ? x : x * scale_of_column(of_values ? &p->v_scale : &p->k_scale, head, place, column);
+}
+
 SHARED bool is_same_view(const View *a, const View *b) {
     for (int32_t axis = 0; axis < 4; axis++)
         if (a->stride[axis] != b->stride[axis]) return false;
@@ -167,8 +208,11 @@ SHARED bool is_same_view(const View *a, const View *b) {
 // Whether the values are the first columns of the keys, as in latent attention. Tensors that are only shapes all lie
 // at NULL.
 SHARED bool values_lie_in_keys(const Problem *p) {
+    bool tails_agree = present(&p->v_tail) ? is_same_view(&p->k_tail, &p->v_tail) && p->k_columns == p->v_columns
+                                           : !present(&p->k_tail) || p->v_columns <= p->k_columns;
     return is_same_view(&p->k, &p->v) && (p->k.data ? p->value_size <= p->head_size : p->value_size < p->head_size) &&
-           is_same_view(&p->k_scale.view, &p->v_scale.view) && p->k_scale.shift == p->v_scale.shift;
+           is_same_view(&p->k_scale.view, &p->v_scale.view) && p->k_scale.shift == p->v_scale.shift &&
+           p->k_scale.column_shift == p->v_scale.column_shift && tails_agree;
 }
 
 #endif

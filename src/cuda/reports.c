@@ -50,10 +50,12 @@ static uint32_t read_word(const uint32_t *word) { return __atomic_load_n(word, _
 
 exa_status exa_raise_report(const Gpu *gpu) {
     Report *report = all_reports() + gpu->ordinal;
-    if (read_word(&report->state) != REPORT_WRITTEN && !read_word(&report->bad_tile)) return EXA_OK;
+    if (read_word(&report->state) != REPORT_WRITTEN && !read_word(&report->bad_tile) && !read_word(&report->bad_index))
+        return EXA_OK;
     Fault fault = {NO_FAULT};
     pthread_mutex_lock(&lock);
     bool bad_tile = __atomic_exchange_n(&report->bad_tile, 0, __ATOMIC_RELAXED);
+    bool bad_index = __atomic_exchange_n(&report->bad_index, 0, __ATOMIC_RELAXED);
     if (read_word(&report->state) == REPORT_WRITTEN) {
         fault = report->fault;
         __atomic_store_n(&report->state, REPORT_EMPTY, __ATOMIC_RELEASE);
@@ -62,7 +64,8 @@ exa_status exa_raise_report(const Gpu *gpu) {
 
     char remark[80];
     snprintf(remark, sizeof remark, ". That was in an earlier call on cuda:%d, whose results are wrong", gpu->ordinal);
-    if (fault.kind || !bad_tile) return exa_raise(fault, remark);
+    if (fault.kind || !(bad_tile || bad_index)) return exa_raise(fault, remark);
+    if (bad_index) return exa_fail(EXA_INVALID_VALUE, "key_indices holds an index below -1 or past the keys%s", remark);
     return exa_fail(EXA_INVALID_VALUE,
                     "block_mask.tiles holds what is not EXA_TILE_EMPTY, EXA_TILE_FULL or an index into the bits%s",
                     remark);

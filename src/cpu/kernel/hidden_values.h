@@ -27,17 +27,17 @@ static void screen_values(Walk *walk, const Panel *panel) {
 // `out` is laid out like the panel's queries.
 static void add_spoiled_values(const Walk *walk, const Panel *panel, float *out) {
     const Problem *p = walk->problem;
-    Rescue r = {p, &walk->task.sequence, panel->batch, p->head_size, p->value_size};
+    Rescue r = {p, &walk->task.sequence, panel->batch, p->head_size, p->value_size, false, false};
     int64_t across = panel->narrow ? 1 : PANEL_ROWS, down = panel->narrow ? narrow_pitch(p->value_size) : 1;
     settle(walk->backlog);
     for (int32_t key = walk->tile->keys.begin; key < walk->tile->keys.end; key++)
         for (int32_t row = 0, loaded_head = -1, finite = 0; row < panel->rows; row++) {
-            int32_t head = panel->head + row / panel->tokens, kv_head = key_head_of(p, head);
+            int32_t head = head_of(panel, row), kv_head = key_head_of(p, head);
             if (kv_head != loaded_head) {
                 load_keys(p, &walk->task, value_source(p), loaded_head = kv_head, (Range){key, key + 1}, walk->staging);
                 finite = all_finite_floats(walk->staging, narrow_pitch(p->value_size));
             }
-            if (finite || !is_seen(pair_at(&r, head, panel->first_row + panel->token_of[row], key))) continue;
+            if (finite || !is_seen(pair_at(&r, head, panel->first_row + panel->token_of[row], key_at(panel->list, key)))) continue;
             for (int64_t column = 0; column < p->value_size; column++)
                 if (!isfinite(walk->staging[column])) out[row * down + column * across] += walk->staging[column];
         }

@@ -1,18 +1,8 @@
 // Writes the rows that no sequence uses: zero output and gradients, and an LSE of -inf.
 #pragma once
 
+#include "core/visible.h"
 #include "kernels/support/clear.cuh"
-
-// The sequence that a token would belong to. There is one.
-INLINE int sequence_of_token(const Problem *p, bool of_keys, int batch, int token) {
-    const View *offsets = of_keys ? &p->cu_seqlens_k : &p->cu_seqlens;
-    for (int high = p->packed ? p->batch - 1 : batch; batch < high;) {
-        int middle = high - (high - batch) / 2;
-        if (integer_at(offsets, middle, 0) <= token) batch = middle;
-        else high = middle - 1;
-    }
-    return batch;
-}
 
 INLINE bool is_used(const Problem *p, bool of_keys, int batch, int token) {
     if (p->batch == 0) return false;
