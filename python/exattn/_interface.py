@@ -60,6 +60,10 @@ def attention(
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
     batch_invariant: bool = False,
+    key_indices: Array | None = None,
+    key_block: int = 1,
+    k_tail: Array | None = None,
+    v_tail: Array | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v, for arrays of PyTorch, JAX, NumPy or CuPy, and differentiable in the first two.
 
@@ -93,7 +97,13 @@ def attention(
         page_table: (batch, pages per sequence), with kv_lengths. k and v are then (pages, page size, key heads, size).
         q_scale, k_scale, v_scale: Multipliers of float8_e4m3fn, float8_e5m2 or int8 inputs. A number, or float32 that
             broadcasts to the input's shape with a last axis of 1, or has one value for each block of 2^n tokens.
+            Those of k and v may also have one for each block of 16, 32, 64, ... columns, and be float16, bfloat16 or
+            float8_e8m0fnu.
         batch_invariant: A row's bits depend on nothing but its own query, keys and options.
+        key_indices: (batch or 1, queries, key heads or 1, count) in either layout. The keys that a token may see, as
+            positions in its sequence. -1 names none, and a key that is named twice counts twice.
+        key_block: An index n names the keys from n * key_block up to the next block.
+        k_tail, v_tail: Further columns of an 8-bit k or v, unscaled, in q's type (bfloat16 if q has 8 bits).
 
     Returns:
         out, (batch, queries, heads, value size), or (out, lse). It is bfloat16 if q has 8 bits.
@@ -154,6 +164,6 @@ def merge(
 def check() -> None:
     """Waits for each GPU that exattn has run on, and raises ValueError if a kernel there has met a bad value.
 
-    Kernels make bad lengths, offsets, pages and slots harmless, and report them. Without this, a later call raises it.
+    Kernels make bad lengths, offsets, indices, pages and slots harmless, and report them. Else a later call raises it.
     """
     _native.check()

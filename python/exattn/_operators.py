@@ -17,11 +17,18 @@ def lse_shape(shape: Sequence[Any], layout: int) -> Sequence[Any]:
     return rows if layout == _native.BHSD else rows[:-2] + rows[:-3:-1]
 
 
+def value_shape(problem: Problem) -> tuple[Any, ...]:
+    """The last axis of the output, or nothing if v has none."""
+    values = tuple(getattr(problem["v"], "shape", ()))[-1:]
+    tail = tuple(getattr(problem["v_tail"], "shape", ()))[-1:] if "v_tail" in problem else ()
+    return (values[0] + tail[0],) if values and tail else values
+
+
 def add_results(framework: Arrays, problem: Problem, with_lse: bool) -> None:
     q = problem["q"]
     shape = q.shape
     if "out" not in problem:
-        values = getattr(problem["v"], "shape", ())
+        values = value_shape(problem) if "v_tail" in problem else getattr(problem["v"], "shape", ())
         has_8_bits = getattr(q.dtype, "itemsize", None) == 1
         if has_8_bits or (values and shape and values[-1] != shape[-1]):
             out_shape = (*shape[:-1], *values[-1:])

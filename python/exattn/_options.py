@@ -67,6 +67,10 @@ OPTIONS = {
     "rest_type": Option(None, "dtype", SHARED),  # see _frameworks/pytorch/rest.py
     "out_rest": Option(None, "array", WHOLE, 4),
     "spare_multiprocessors": Option(None, "integer", SHARED),  # the call's own count, in place of the process's
+    "key_indices": Option("key_indices", "array", BROADCAST, 4, "int32"),
+    "key_block": Option("key_block", "integer", SHARED),
+    "k_tail": Option("k_tail", "array", WHOLE, 4, "out"),
+    "v_tail": Option("v_tail", "array", WHOLE, 4, "out"),
 }
 SCALES = ("q_scale", "k_scale", "v_scale")  # arrays, for which a caller may give numbers
 

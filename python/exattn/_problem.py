@@ -1,6 +1,6 @@
 """The one place where Python's keywords become the C interface's fields. The C library checks their values."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from exattn import _native
@@ -74,6 +74,14 @@ def _read_scales(framework: Arrays, problem: Problem, options: Keywords) -> None
     problem |= scale_fields(framework, problem["q"], **scales)
 
 
+def _read_key_block(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    block = options["key_block"]
+    if isinstance(block, Integral) and block == 0:  # which C would take for the default
+        raise ValueError("key_block is 0, but must be at least 1")
+    if not isinstance(block, int) or block != 1:
+        problem["key_block"] = block
+
+
 def _read_spare(framework: Arrays, problem: Problem, options: Keywords) -> None:
     problem["spare_multiprocessors"] = options["_spare"]
 
@@ -85,6 +93,7 @@ _READERS = {
     "offset": _read_offset,
     "seed": _read_seed,
     "mask": _read_mask,
+    "key_block": _read_key_block,
     "_spare": _read_spare,  # private to the stand-ins
 } | dict.fromkeys(SCALES, _read_scales)
 _AS_GIVEN = {name for name, option in OPTIONS.items() if option.keyword == name and name.isidentifier()}

@@ -63,6 +63,10 @@ static const Field FIELDS[] = {
     PROBLEM(k_scale, INPUT),
     PROBLEM(v_scale, INPUT),
     PROBLEM(batch_invariant, INTEGER),
+    PROBLEM(key_indices, INPUT),
+    PROBLEM(key_block, INTEGER),
+    PROBLEM(k_tail, INPUT),
+    PROBLEM(v_tail, INPUT),
     {"spare_multiprocessors", "spare_multiprocessors", INTEGER, offsetof(Call, spare_multiprocessors), 0},
     GRADIENTS(d_out, INPUT),
     GRADIENTS(d_lse, INPUT),
@@ -101,6 +105,7 @@ void raise_in_keywords(PyObject *exception, const char *message) {
     text = replaced(text, "block_mask", "mask");
     text = replaced(text, "device_name", "device");
     text = replaced(text, "float8_e4m3", "float8_e4m3fn"); // to ml_dtypes and JAX, the first is another type
+    text = replaced(text, "float8_e8m0", "float8_e8m0fnu");
     for (const Field *field = FIELDS; field < FIELDS + sizeof FIELDS / sizeof *FIELDS; field++)
         if (strcmp(field->name, field->keyword) != 0) text = replaced(text, field->name, field->keyword);
     if (text) PyErr_SetObject(exception, text);

@@ -130,7 +130,7 @@ static bool refuse_type(PyObject *array, const char *name) {
     if (text)
         PyErr_Format(PyExc_TypeError,
                      "%s has type %s; numbers must be float32, float16, bfloat16, float8_e4m3fn, float8_e5m2 or int8, "
-                     "integers int32 or int64, and masks bool",
+                     "integers int32 or int64, and masks bool; scales may also be float8_e8m0fnu",
                      name, text);
     Py_XDECREF(type_name);
     return false;
@@ -144,6 +144,7 @@ static int32_t type_of_dlpack(DLDataType type) {
     case kDLInt: return type.bits == 32 ? EXA_INT32 : type.bits == 64 ? EXA_INT64 : type.bits == 8 ? EXA_INT8 : 0;
     case kDLFloat8_e4m3fn: return EXA_FLOAT8_E4M3;
     case kDLFloat8_e5m2: return EXA_FLOAT8_E5M2;
+    case kDLFloat8_e8m0fnu: return EXA_FLOAT8_E8M0;
     case kDLBool: return type.bits == 8 ? EXA_BOOL : 0;
     default: return 0;
     }
@@ -231,10 +232,11 @@ static bool read_type_name(PyObject *array, const char *name, int32_t *type) {
                                         [EXA_BOOL] = "bool",
                                         [EXA_FLOAT8_E4M3] = "float8_e4m3fn",
                                         [EXA_FLOAT8_E5M2] = "float8_e5m2",
-                                        [EXA_INT8] = "int8"};
+                                        [EXA_INT8] = "int8",
+                                        [EXA_FLOAT8_E8M0] = "float8_e8m0fnu"};
     PyObject *type_name = type_name_of(array);
     if (!type_name) return false;
-    *type = EXA_INT8;
+    *type = EXA_FLOAT8_E8M0;
     while (*type && PyUnicode_CompareWithASCIIString(type_name, names[*type]) != 0) --*type;
     Py_DECREF(type_name);
     return *type || refuse_type(array, name);

@@ -30,6 +30,7 @@ static int32_t type_of(XLA_FFI_DataType type) {
     case XLA_FFI_DataType_BF16: return EXA_BFLOAT16;
     case XLA_FFI_DataType_F8E4M3FN: return EXA_FLOAT8_E4M3;
     case XLA_FFI_DataType_F8E5M2: return EXA_FLOAT8_E5M2;
+    case XLA_FFI_DataType_F8E8M0FNU: return EXA_FLOAT8_E8M0;
     case XLA_FFI_DataType_S8: return EXA_INT8;
     case XLA_FFI_DataType_S32: return EXA_INT32;
     case XLA_FFI_DataType_S64: return EXA_INT64;

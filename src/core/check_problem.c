@@ -74,8 +74,8 @@ typedef struct {
 static exa_status check_tail(Call *call, const CacheNames *names, const Role *owner_role, int32_t owner_type,
                              const exa_tensor *tail, View *view) {
     if (!is_eight_bit(owner_type))
-        return exa_fail(EXA_INVALID_TYPE, "%s is given, but %s has type %s; only 8-bit tensors have a tail", names->tail,
-                        names->name, exa_type_name(owner_type));
+        return exa_fail(EXA_INVALID_TYPE, "%s is given, but %s has type %s; only 8-bit tensors have a tail",
+                        names->tail, names->name, exa_type_name(owner_type));
     Role role = *owner_role;
     role.name = names->tail, role.types = TYPE_OF_Q, role.dimensions[3] = names->tail_columns;
     TRY(exa_check_tensor(call, &role, -1, tail, view));
@@ -94,8 +94,9 @@ static exa_status check_tail(Call *call, const CacheNames *names, const Role *ow
 }
 
 static exa_status check_cache(Call *call, const exa_problem *problem, bool of_values, Problem *p) {
-    static const CacheNames all_names[] = {{"k", "k_tail", "k_scale", "k and k_tail", HEAD_SIZE, KEY_COLUMNS, KEY_TAIL},
-                                           {"v", "v_tail", "v_scale", "v and v_tail", VALUE_SIZE, VALUE_COLUMNS, VALUE_TAIL}};
+    static const CacheNames all_names[] = {
+        {"k", "k_tail", "k_scale", "k and k_tail", HEAD_SIZE, KEY_COLUMNS, KEY_TAIL},
+        {"v", "v_tail", "v_scale", "v and v_tail", VALUE_SIZE, VALUE_COLUMNS, VALUE_TAIL}};
     const CacheNames *names = &all_names[of_values];
     const exa_tensor *tensor = of_values ? &problem->v : &problem->k;
     const exa_tensor *tail = of_values ? &problem->v_tail : &problem->k_tail;

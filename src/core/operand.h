@@ -31,7 +31,7 @@ typedef enum {
     PAGES,
     PAGE_SLOTS,
     TABLE_WIDTH,
-    ROW_BLOCKS, // of scales; each has its own number
+    ROW_BLOCKS,    // of scales; each has its own number
     COLUMN_BLOCKS, // likewise
     ONE_COLUMN,
     ANGLES, // the rows of a rotary table

@@ -43,7 +43,7 @@ static void expect_refusal(int line, int passes, exa_status status, const char *
 
 static void spoil_tensor(const char *name, exa_tensor *t, int passes) {
     describe("spoiling %s", name);
-    BAD_TYPE(passes, name, t->type = EXA_INT8 + 1);
+    BAD_TYPE(passes, name, t->type = EXA_FLOAT8_E8M0 + 1);
     BAD_TYPE(passes, name, t->type = -1);
     BAD_TYPE(passes, name, t->type = 0);
     BAD_TYPE(passes, name, t->type = t->type <= EXA_BFLOAT16 ? EXA_INT32 : EXA_FLOAT32);

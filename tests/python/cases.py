@@ -38,6 +38,10 @@ class Case:
     int64: bool = False
     mask: str | None = None  # its axes, from "bhqk", with 1 where it broadcasts
     tiled: bool = False
+    indices: int | None = None  # in each row's list
+    key_block: int = 1
+    index_axes: str = "bh"  # the batch and the key heads, with 1 where the lists broadcast
+    pattern: str = "random"  # see _key_indices
 
     scale: float | None = None
     softcap: float | None = None
@@ -101,6 +105,26 @@ def _key_range(kind, rows, keys):
     if kind == "prefix":
         return None, (position + 1).clamp(min=keys // 3)
     return torch.randint(keys * 3 // 4 + 1, (*rows[:-1], 1)), None
+
+
+def _key_indices(case, no_query, keys):
+    """Rows that are not in use hold indices that would be refused."""
+    rows = no_query.shape if case.packed or case.index_axes[0] == "b" else (1, case.queries)
+    shape = (*rows, (case.kv_heads or case.heads) if case.index_axes[1] == "h" else 1, case.indices)
+    blocks, column = -(-keys // case.key_block), torch.arange(case.indices)
+    indices = torch.randint(blocks, shape)
+    if case.pattern == "random":  # with repeats, holes, and some rows that name nothing
+        indices = indices.where(torch.rand(shape) > 0.1, -1)
+        indices.flatten(0, -2)[5::7] = -1
+    elif case.pattern == "top":  # as a model chooses: all different, and filled up with -1
+        indices = torch.rand(*shape[:-1], max(blocks, case.indices)).argsort()[..., : case.indices]
+        indices = indices.where(indices < blocks, -1).sort(descending=True).values
+    elif case.pattern == "late":  # whole tiles are empty before the first key
+        indices = indices.where(column >= case.indices - 3, -1)
+    else:  # "crowded": all rows name the same few, again and again
+        indices = indices % 3 * (blocks - 1) // 2
+    unused = no_query if rows == no_query.shape else no_query.all(0, keepdim=True)
+    return indices.where(~unused[..., None, None], torch.where(column % 2 == 0, -9, 2**31 - 1))
 
 
 def _bounds(lengths, spare):
@@ -171,7 +195,10 @@ def build(case, dtype, device):
 
     q, k = rows(no_query, case.heads, case.size, case.spread), rows(no_key, kv_heads, case.size)
     v, d_out = rows(no_key, kv_heads, value_size), rows(no_query, case.heads, value_size, stored_as=result_type)
-    options = _options(case, no_query.shape, keys if case.packed is None else max([*allotted_keys, 2]), dtype)
+    longest = keys if case.packed is None else max([*allotted_keys, 2])
+    options = _options(case, no_query.shape, longest, dtype)
+    if case.indices is not None:
+        options |= {"key_indices": _key_indices(case, no_query, longest), "key_block": case.key_block}
     options = {name: placed(value) for name, value in options.items()}
     call = checking.Call(q, k, v, d_out, None, options, case.layout, case.deterministic, case.tiled)
     if case.d_lse:

@@ -45,7 +45,8 @@ class Call:
 
     @property
     def differentiable(self):
-        return {"q": self.q, "k": self.k, "v": self.v} | {n: self.options[n] for n in GRADIENTS if n in self.options}
+        names = [n for n in GRADIENTS if n in self.options and not (n == "bias" and "key_indices" in self.options)]
+        return {"q": self.q, "k": self.k, "v": self.v} | {n: self.options[n] for n in names}
 
 
 def _as_block_mask(call):
@@ -117,7 +118,8 @@ def expect(call, rounded_out=False):
 
     def textbook(dtype, **probe):
         leaves = {name: t.detach().to(dtype).requires_grad_() for name, t in call.differentiable.items()}
-        out, lse = reference.attention(**call.options | leaves | probe)
+        bias = {"bias": call.options["bias"].to(dtype)} if "bias" in call.options else {}
+        out, lse = reference.attention(**call.options | bias | leaves | probe)
         d_lse = None if call.d_lse is None else call.d_lse.nan_to_num(0)
         return {"out": out.detach(), "lse": lse.detach()} | _gradients(leaves, out, lse, d_out, d_lse), leaves, lse
 

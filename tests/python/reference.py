@@ -25,6 +25,14 @@ def attention(q, k, v, *, cu_seqlens=None, **options):
     return _batched(q, k, v, **options) if cu_seqlens is None else _packed(q, k, v, cu_seqlens, **options)
 
 
+def times_named(key_indices, key_block, keys):
+    """How often each row names each key: (batch or 1, key heads or 1, queries, keys)."""
+    blocks, indices = -(-keys // key_block), key_indices.transpose(1, 2).long()
+    indices = indices.where((indices >= 0) & (indices < blocks), blocks)
+    counts = indices.new_zeros(*indices.shape[:3], blocks + 1).scatter_add_(-1, indices, torch.ones_like(indices))
+    return counts[..., torch.arange(keys, device=indices.device) // key_block]
+
+
 def _batched(
     q,
     k,
@@ -40,6 +48,8 @@ def _batched(
     bias=None,
     mask=None,
     key_range=None,
+    key_indices=None,
+    key_block=1,
     q_lengths=None,
     kv_lengths=None,
     dropout=0.0,
@@ -89,6 +99,9 @@ def _batched(
         )
     if bias is not None:
         scores = scores + bias
+    if key_indices is not None:
+        named = times_named(key_indices, key_block, keys).repeat_interleave(heads // key_indices.shape[2], 1)
+        scores, visible = scores + named.clamp(min=1).double().log().to(scores.dtype), visible & (named > 0)
     sink = scores.new_full((heads,), -INF) if sinks is None else sinks
     sink = sink.view(heads, 1, 1).where(i < q_end, -INF).expand(batch, heads, queries, 1)
     scores = torch.cat([scores.where(visible, -INF), sink], -1)
@@ -126,6 +139,8 @@ def _packed(q, k, v, cu_seqlens, *, cu_seqlens_k=None, q_lengths=None, kv_length
             own["offset"] = options["offset"][n : n + 1]
         if "alibi" in options:
             own["alibi"] = _cut(options["alibi"], slice(n, n + 1), slice(None))
+        if "key_indices" in options:
+            own["key_indices"] = options["key_indices"][None, rows]
         if "probe" in options:
             own["probe"] = options["probe"][None, keys]
         part, part_lse = _batched(q[None, rows], k[None, keys], v[None, keys], first_sequence=n, **options | own)

@@ -49,6 +49,7 @@ class Sample(NamedTuple):
 Q, K, V = normal(2, 5, 5, 8), normal(2, 5, 5, 8), normal(2, 5, 5, 8)  # valid in both layouts
 PACKED = {"q": Q[0], "k": K[0], "v": V[0]}
 MASK, STARTS, ENDS = normal(2, 1, 5, 5) > -0.5, integers([[1], [0]]), integers([[4], [3]])
+INDICES = torch.randint(-1, 5, (2, 5, 5, 3), generator=GENERATOR, dtype=torch.int32)
 TILED = exattn.BlockMask.from_dense(MASK)
 TILED_FIELDS = {f"block_mask.{name}": getattr(TILED, f"_{name}") for name in ("queries", "keys", "tiles", "bits")}
 
@@ -58,6 +59,12 @@ def scales_of(name):
     beside[name] = (normal(2, 5, 5, 8) * 20).to(torch.int8)
     number = Sample(0.125, {f"{name}_scale": torch.tensor([0.125])}, beside, False)
     return [Sample(normal(2, 5, 5, 1).abs() / 20, None, beside, False), number]
+
+
+def tail_of(name):
+    beside = {"q": normal(2, 5, 5, 24)} if name == "k" else {}
+    beside |= {name: (normal(2, 5, 5, 16) * 20).to(torch.int8), f"{name}_scale": 0.05}
+    return [Sample(normal(2, 5, 5, 8), None, beside, False)]
 
 
 SAMPLES = {
@@ -89,6 +96,10 @@ SAMPLES = {
     "k_scale": scales_of("k"),
     "v_scale": scales_of("v"),
     "batch_invariant": [Sample(True, {"batch_invariant": 1})],
+    "key_indices": [Sample(INDICES), Sample(INDICES[:1, :, :1])],
+    "key_block": [Sample(2, None, {"key_indices": INDICES // 2})],
+    "k_tail": tail_of("k"),
+    "v_tail": tail_of("v"),
     # Those of `backward` alone.
     "d_lse": [Sample(normal(2, 5, 5))],
     "dq": [Sample(torch.empty(Q.shape))],
@@ -207,7 +218,7 @@ def test_explain_gives_each_shape_a_type_that_c_takes(monkeypatch, keyword):
     monkeypatch.setattr(_native, "explain", lambda *given: (seen.append(given[1]), explain(*given))[1])
     for arguments, expected, _ in calls_with(keyword):
         if arguments[keyword] is not TILED:  # which has no form as a shape
-            is_scaled = keyword.endswith("_scale")
+            is_scaled = keyword.endswith(("_scale", "_tail"))
             types = {"dtype": "int8" if keyword == "q_scale" else "float32", "kv_dtype": "int8" if is_scaled else None}
             exattn.explain(**tree_map_only(torch.Tensor, lambda x: tuple(x.shape), arguments), **types)
             assert expected.keys() <= seen.pop().keys()

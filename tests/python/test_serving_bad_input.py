@@ -29,7 +29,7 @@ def bad_calls(new):
         (TypeError, "out", {"out": new(2, 1, 4, 16, dtype=E4M3)}),
         (TypeError, "q_scale .* 8-bit", {"q_scale": 0.5}),
         (TypeError, "v_scale .* 8-bit", {"v_scale": new(dtype=single)}),
-        (TypeError, "k_scale", {"k_scale": new(1)}),
+        (TypeError, "k_scale", {"k_scale": new(1, dtype=whole)}),
         (TypeError, "k_scale", {"k_scale": "1"}),
         *(
             (ValueError, "k_scale", {"k_scale": new(*shape, dtype=single)})

@@ -138,6 +138,8 @@ def _forward(scalars: Scalars, primals: Problem) -> tuple[Problem, Any]:
         raise NotImplementedError("page_table, and k or v in 8 bits or another type than q, have no backward pass")
     if "alibi" in perturbed:
         raise NotImplementedError("alibi is differentiated, but slopes have no gradient; use stop_gradient, or a bias")
+    if "bias" in perturbed and "key_indices" in arrays:
+        raise NotImplementedError("bias is differentiated, but has no gradient under key_indices; use stop_gradient")
     results = _run_forward(scalars, ("out_rest",) if _operators.needs_rest(arrays, perturbed) else (), arrays)
     if "out_rest" in results:
         arrays["out_rest"] = results.pop("out_rest")

@@ -11,6 +11,7 @@ from exattn._frameworks.pytorch.schemas import as_arguments, as_problem, ops
 from exattn._frameworks.pytorch.symbolic import known
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_CACHED = ("k", "v", "k_tail", "v_tail")
 _FEW_QUERIES = 48  # for each sequence; up to so many, the kernels take longer keys for a cache
 # Versions that have it may answer is_exporting() with True under torch.compile too.
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -25,11 +26,12 @@ def _autocast_type(problem: Problem) -> torch.dtype | None:
 
 
 def lowered(problem: Problem) -> Problem:
-    """Only q, k and v take autocast's type."""
+    """Only q, k, v and their tails take autocast's type."""
     dtype = _autocast_type(problem)
     if dtype is None:
         return problem
-    return problem | {n: problem[n].to(dtype) for n in "qkv" if getattr(problem[n], "dtype", None) in _FLOATS}
+    names = [n for n in ("q", *_CACHED) if getattr(problem.get(n), "dtype", None) in _FLOATS]
+    return problem | {n: problem[n].to(dtype) for n in names}
 
 
 def _has_cache(problem: Problem) -> bool:
@@ -49,7 +51,7 @@ def _has_cache(problem: Problem) -> bool:
 def reading_type(problem: Problem) -> torch.dtype | None:
     """If lowering would copy a cache, the type in which q reads it as it is. Keys that are trained are no cache."""
     dtype = _autocast_type(problem)
-    types = [problem[n].dtype for n in "kv" if getattr(problem[n], "dtype", None) in _FLOATS]
+    types = [problem[n].dtype for n in _CACHED if getattr(problem.get(n), "dtype", None) in _FLOATS]
     if dtype is None or types.count(dtype) == len(types) or problem["q"].dtype not in _FLOATS:
         return None
     if not (isinstance(problem["k"], Tensor) and isinstance(problem["v"], Tensor) and _has_cache(problem)):

@@ -38,10 +38,16 @@ def refuse_trained_slopes(problem: Problem) -> None:
         raise NotImplementedError("alibi requires grad, but slopes have no gradient; detach them, or use a bias")
 
 
+def _refuse_trained_bias(problem: Problem) -> None:
+    if "key_indices" in problem and getattr(problem.get("bias"), "requires_grad", False):
+        raise NotImplementedError("bias requires grad, but has no gradient under key_indices; detach it")
+
+
 def refuse_what_has_no_gradient(problem: Problem) -> None:
     if "out" in problem:
         raise ValueError("out= has no autograd, but an argument requires grad; leave it out, or use torch.no_grad()")
     _refuse_serving_gradients(problem)
+    _refuse_trained_bias(problem)
     refuse_trained_slopes(problem)
 
 

@@ -1,12 +1,13 @@
 """What FlopCounterMode counts for the operators. As for PyTorch's own, masked pairs count too."""
 
 import gc
+import math
 import sys
 from typing import Any
 
 import torch
 
-from exattn import _native
+from exattn import _native, _operators
 from exattn._frameworks.base import Problem
 from exattn._frameworks.pytorch.schemas import BACKWARD, as_problem, ops
 
@@ -14,6 +15,8 @@ from exattn._frameworks.pytorch.schemas import BACKWARD, as_problem, ops
 def _pairs(problem: Problem) -> Any:
     """Of a query and a key, over all heads. Where lengths cannot be read, sequences count as equal and full."""
     q, k = problem["q"], problem["k"]
+    if "key_indices" in problem:  # lists count as full
+        return math.prod(q.shape[:-1]) * problem["key_indices"].shape[-1] * problem.get("key_block", 1)
     rows, heads = (-2, -3) if problem.get("layout") == _native.BHSD else (-3, -2)
     offsets, table = problem.get("cu_seqlens"), problem.get("page_table")
     batch = q.shape[0] if offsets is None else offsets.shape[0] - 1
@@ -32,7 +35,7 @@ def _pairs(problem: Problem) -> Any:
 
 def _forward(*arguments: Any, **results: Any) -> Any:
     problem = as_problem(arguments)
-    return 2 * _pairs(problem) * (problem["q"].shape[-1] + problem["v"].shape[-1])
+    return 2 * _pairs(problem) * (problem["q"].shape[-1] + _operators.value_shape(problem)[0])
 
 
 def _backward(*arguments: Any, **results: Any) -> Any:

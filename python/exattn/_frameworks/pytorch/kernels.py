@@ -20,8 +20,8 @@ def _attention(framework: Framework, runs: bool, *arguments: Any) -> tuple[Tenso
     flops.register()
     problem = as_problem(arguments)
     if problem.pop("float32_results", False):
-        q, v = problem["q"], problem["v"]
-        problem["out"] = framework.empty(q, (*q.shape[:-1], *v.shape[-1:]), torch.float32)
+        q = problem["q"]
+        problem["out"] = framework.empty(q, (*q.shape[:-1], *_operators.value_shape(problem)), torch.float32)
     rest_type = problem.pop("rest_type", None)
     _operators.add_results(framework, problem, rest_type is None)
     second = problem["lse"] if rest_type is None else rest.allocate(problem, rest_type)
