@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "cpu/convert.h"
+#include "cpu/readers.h"
 #include "cpu/rescue.h"
 #include "cpu/row_passes.h"
 #include "cpu/schedule.h"
@@ -18,6 +19,7 @@ static exa_status size_workspace(const Problem *p, const exa_context *context, s
 static void run_backward(const Job *job, const exa_context *context, int64_t tasks) {
     const Problem *p = &job->problem;
     const Kernels *kernels = job->kernels;
+    if (job->readers) clear_readers(job);
     exa_for_each(context, job->workers, tasks, kernels->backward_task, job);
     if (is_interrupted(job)) return;
     exa_round_sums(job, context);

@@ -11,8 +11,23 @@ static double work_per_key(const Problem *p, int32_t queries) {
     return ((double)group_size(p) * queries + READ_COST) * ((double)p->head_size + p->value_size);
 }
 
-static double work_of(const Problem *p, const Sequence *s) {
-    return work_per_key(p, s->queries) * p->kv_heads * length_of(keys_in_view(s));
+static Range keys_in_window(const Sequence *s) {
+    Range keys = s->queries ? keys_of_any(s, (Range){0, s->queries}) : (Range){0, 0};
+    return is_empty(keys) ? (Range){0, 0} : keys;
+}
+
+// Splits should share the keys that are seen, not the cache. Only a short sequence has any, so few ranges are read.
+static Range keys_in_view(const Job *job, const Sequence *s, int32_t batch) {
+    const Problem *p = &job->problem;
+    bool has_ranges = present(&p->key_start) || present(&p->key_end);
+    if (!has_ranges || s->queries >= job->kernels->panel_rows) return keys_in_window(s);
+    Range keys = {0, 0};
+    for (int32_t row = 0; row < s->queries; row++) keys = hull(keys, keys_of_row(p, s, batch, row));
+    return is_empty(keys) ? (Range){0, 0} : keys;
+}
+
+static double work_of(const Problem *p, const Sequence *s, const Cut *cut) {
+    return work_per_key(p, s->queries) * p->kv_heads * length_of(cut->keys);
 }
 
 // The size of the parts when `count` is divided as evenly as it can be into the fewest parts of at most `most`.
@@ -45,14 +60,14 @@ static void cut_short_sequence(const Job *job, const Sequence *s, double total, 
     cut->chain = ceil_div(cut->panels, job->task_panels);
     if (p->batch_invariant) return;
     // Rounding down keeps the panels of all split sequences within MAX_SPLIT_PANELS.
-    int64_t pieces = (int64_t)(work_of(p, s) / piece), panels = max64(cut->panels * count_spans(p, cut), 1);
-    cut->splits = clamp(pieces / panels, 1, length_of(blocks_in_view(job, s)));
+    int64_t pieces = (int64_t)(work_of(p, s, cut) / piece), panels = max64(cut->panels * count_spans(p, cut), 1);
+    cut->splits = clamp(pieces / panels, 1, length_of(blocks_in_view(job, cut)));
 }
 
 // Where lengths differ, a sequence with many keys gets smaller tasks, so that none ends long after the others.
 static void shorten_tasks(const Job *job, const Sequence *s, double total, Cut *cut) {
     const Problem *p = &job->problem;
-    double tasks = work_of(p, s) / fmax(total / (TASKS_PER_THREAD * job->workers), MIN_PIECE);
+    double tasks = work_of(p, s, cut) / fmax(total / (TASKS_PER_THREAD * job->workers), MIN_PIECE);
     int64_t chain = (int64_t)(tasks / (double)max64(count_spans(p, cut) * cut->splits, 1));
     cut->chain = max64(cut->chain, min64(chain, cut->panels));
 }
@@ -67,7 +82,8 @@ static void cut_sequence(const Job *job, const Sequence *s, double total, Cut *c
 }
 
 void exa_cut_one_of_equals(const Job *job, const Sequence *s, Cut *cut) {
-    cut_sequence(job, s, work_of(&job->problem, s) * job->problem.batch, cut);
+    cut->keys = keys_in_window(s);
+    cut_sequence(job, s, work_of(&job->problem, s, cut) * job->problem.batch, cut);
 }
 
 int64_t exa_cut_sequences(const Job *job) {
@@ -75,7 +91,8 @@ int64_t exa_cut_sequences(const Job *job) {
     double total = 0;
     for (int32_t batch = 0; batch < p->batch; batch++) {
         Sequence s = sequence_at(p, batch);
-        total += work_of(p, &s);
+        job->cuts[batch].keys = keys_in_view(job, &s, batch);
+        total += work_of(p, &s, &job->cuts[batch]);
     }
     int64_t items = 0, parts = 0;
     for (int32_t batch = 0; batch < p->batch; batch++) {

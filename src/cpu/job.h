@@ -10,6 +10,7 @@
 
 typedef struct Job Job;
 typedef struct Cut Cut;
+typedef struct Readers Readers;
 
 typedef struct {
     const char *name;
@@ -42,6 +43,7 @@ struct Job {
     _Atomic int32_t *progress; // for each backward task: it will touch no key below this again
     View dk_sums, dv_sums;     // float32; the gradients themselves, where summing there rounds only once
     View dk_errors, dv_errors; // what those sums have lost to rounding, if very many tasks add to them
+    Readers *readers;          // if the bias has a gradient for each key
     View sink_terms;           // (BATCH, HEAD, ROW): each row's share of d_sinks
 };
 

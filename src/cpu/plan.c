@@ -3,7 +3,7 @@
 #include "core/dense_mask.h"
 #include "core/error.h"
 #include "core/fine_lse.h"
-#include "cpu/schedule.h"
+#include "cpu/readers.h"
 
 enum {
     MAX_TASK_ROWS = 512,     // beyond this, loading the keys costs nothing that shows
@@ -93,6 +93,8 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
         job->problem.coarse_lse = COARSE_IN_FLOAT32, job->problem.record_rows = 1;
         job->problem.records = take(&arena, count_records(&job->problem), sizeof(RowRecord));
         if (present(&p->d_sinks)) job->sink_terms = take_tensor(&arena, p, p->heads, p->queries, 1);
+        if (present(&p->d_bias) && p->d_bias_shape[COLUMN] > 1 && count_rows(p) > 0)
+            job->readers = take(&arena, count_readers(job), sizeof(Readers));
     }
     job->workspace_bytes = arena.used;
     if (arena.used < ARENA_LIMIT) return EXA_OK;

@@ -19,9 +19,9 @@ static int32_t sequence_of_item(const Job *job, ItemKind kind, int64_t index) {
     return low;
 }
 
-static Range keys_of_split(const Job *job, const Sequence *s, int32_t split, int32_t splits) {
-    Range blocks = blocks_in_view(job, s);
-    int64_t count = length_of(blocks), keys = job->kernels->block_keys;
+static Range keys_of_split(const Job *job, const Cut *cut, int32_t split) {
+    Range blocks = blocks_in_view(job, cut);
+    int64_t count = length_of(blocks), keys = job->kernels->block_keys, splits = cut->splits;
     return (Range){(int32_t)((blocks.begin + count * split / splits) * keys),
                    (int32_t)((blocks.begin + count * (split + 1) / splits) * keys)};
 }
@@ -39,7 +39,7 @@ Task exa_task_at(const Job *job, int64_t index) {
     task.rank = (index - first) / spans % length;
     task.chain = first + task.kv_head * length;
     task.split = (int32_t)((index - first) / spans / length);
-    task.keys = keys_of_split(job, &task.sequence, task.split, cut->splits);
+    task.keys = keys_of_split(job, cut, task.split);
 
     int64_t panels = cut->panels, share = panels / length, spare = panels % length;
     task.panels = (int32_t)(share + (task.rank < spare));

@@ -22,20 +22,15 @@ static inline bool is_empty(Range range) { return range.end <= range.begin; }
 static inline int32_t length_of(Range range) { return range.end - range.begin; }
 static inline int32_t group_size(const Problem *p) { return p->heads / max32(p->kv_heads, 1); }
 
+static inline Range hull(Range a, Range b) {
+    if (is_empty(a) || is_empty(b)) return is_empty(a) ? b : a;
+    return (Range){min32(a.begin, b.begin), max32(a.end, b.end)};
+}
+
 // Whether so few rows read each key head that their products run along the head size. A narrow task is one panel, which
 // may span several key heads.
 static inline bool is_narrow(const Problem *p, int32_t queries) {
     return (int64_t)group_size(p) * queries <= MAX_NARROW_ROWS && !p->batch_invariant;
-}
-
-static inline Range keys_in_view(const Sequence *s) {
-    Range keys = s->queries ? keys_of_any(s, (Range){0, s->queries}) : (Range){0, 0};
-    return is_empty(keys) ? (Range){0, 0} : keys;
-}
-
-static inline Range blocks_in_view(const Job *job, const Sequence *s) {
-    Range keys = keys_in_view(s);
-    return (Range){keys.begin / job->kernels->block_keys, (int32_t)ceil_div(keys.end, job->kernels->block_keys)};
 }
 
 typedef enum { TASKS, COMBINES } ItemKind;
@@ -45,6 +40,7 @@ struct Cut {
     int64_t first_item[2]; // of each kind
     int64_t first_partial;
     int64_t panels, chain; // the panels and the tasks of one chain
+    Range keys;            // outside which no row sees any
     int32_t panel_heads;
     int32_t span; // the key heads of one chain
     int32_t splits;
@@ -52,6 +48,11 @@ struct Cut {
 };
 
 static inline int64_t count_spans(const Problem *p, const Cut *cut) { return ceil_div(p->kv_heads, cut->span); }
+
+static inline Range blocks_in_view(const Job *job, const Cut *cut) {
+    int32_t keys = job->kernels->block_keys;
+    return (Range){cut->keys.begin / keys, (int32_t)ceil_div(cut->keys.end, keys)};
+}
 
 // The floats of a part.
 enum { PARTIAL_MAX, PARTIAL_SUM, PARTIAL_VALUES = LINE_FLOATS };

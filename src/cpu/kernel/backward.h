@@ -5,6 +5,7 @@
 
 #include "cpu/kernel/recount.h"
 #include "cpu/kernel/rest.h"
+#include "cpu/readers.h"
 
 // No score exceeds its own LSE. But one computed elsewhere may lie far below a huge score by rounding alone.
 #define MAX_LOG_WEIGHT 8.0F
@@ -241,15 +242,17 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
     // The first task of a chain writes every key's gradients, even if only with zeros. The others add.
     bool first = walk->task.rank == 0;
     Range keys = first ? (Range){0, walk->task.sequence.keys} : walk->keys;
-    for (int32_t first_key = block_start(keys.begin); first_key < keys.end; first_key += BLOCK_KEYS) {
+    for (int32_t key = first ? 0 : next_key(walk, 0); key < keys.end;
+         key = first ? walk->block.keys.end : next_key(walk, walk->block.keys.end)) {
         if (is_interrupted(job)) break;
-        pass_keys_below(&semaphore, first_key);
-        open_block(&walk->block, first_key, keys);
-        for (BackwardPanel *state = scratch.states;
-             starts_segment(first_key) && state < scratch.states + walk->task.panels; state++)
+        pass_keys_below(&semaphore, block_start(key));
+        bool folds = leaves_segment(&walk->block, key);
+        open_block(&walk->block, key, keys);
+        for (BackwardPanel *state = scratch.states; folds && state < scratch.states + walk->task.panels; state++)
             if (state->panel->started) fold_segment(&state->fold, state->panel, NULL, state->dq, p->head_size);
         for (int32_t i = 0; i < walk->task.panels; i++) {
             if (!find_tile(p, &walk->panels[i], &walk->block, walk->tile)) continue;
+            if (job->readers) note_readers(job, walk->task.batch, key, tokens_of(&walk->panels[i]));
             if (!walk->block.loaded) start_backward_block(job, &scratch);
             start_backward_panel(p, &scratch.states[i], &scratch);
             expect_backward_rows(walk, &walk->panels[i]);
@@ -259,7 +262,7 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
         settle(walk->backlog);
         if (!walk->block.loaded && !first) continue;
         if (!walk->block.loaded) clear_shares(p, &scratch);
-        exa_await_semaphore(&semaphore, first_key);
+        exa_await_semaphore(&semaphore, block_start(key));
         deliver_share(walk, &job->dk_sums, &job->dk_errors, p->head_size, scratch.dk, rest_of_scale(p->scale));
         deliver_share(walk, &job->dv_sums, &job->dv_errors, p->value_size, scratch.dv, 1);
     }

@@ -53,9 +53,10 @@ static void add_panel_to_region(const Job *job, BackwardScratch *scratch, const 
     Walk *walk = &scratch->walk;
     const Panel *panel = walk->panels;
     Range keys = intersect(sources(p, COLUMN, region->keys, p->max_keys), panel->seen_by_any);
-    for (int32_t first_key = block_start(keys.begin); first_key < keys.end; first_key += BLOCK_KEYS) {
+    for (int32_t key = next_key_of(p, panel, 0, keys); key < keys.end;
+         key = next_key_of(p, panel, walk->block.keys.end, keys)) {
         if (is_interrupted(job)) break;
-        open_block(&walk->block, first_key, keys);
+        open_block(&walk->block, key, keys);
         if (!find_tile(p, panel, &walk->block, walk->tile)) continue;
         if (!panel->started) load_backward_panel(p, scratch->states, scratch);
         load_block(walk);
@@ -64,16 +65,48 @@ static void add_panel_to_region(const Job *job, BackwardScratch *scratch, const 
     }
 }
 
+// The tokens of a batch, or of all packed sequences, that may add to the region.
+static Range find_tokens(const Job *job, int32_t batch, const BiasRegion *region) {
+    const Problem *p = &job->problem;
+    Range tokens = sources(p, ROW, region->tokens, p->queries);
+    if (!job->readers) return tokens;
+    return intersect(tokens, readers_of(job, batch, sources(p, COLUMN, region->keys, p->max_keys)));
+}
+
+// The number of packed sequences that start below `token`.
+static int32_t sequences_below(const Problem *p, int32_t token) {
+    int32_t low = 0, high = p->batch;
+    while (low < high) {
+        int32_t middle = low + (high - low) / 2;
+        if (allotted_rows(&p->cu_seqlens, middle, p->queries).begin < token) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+static Range find_sequences(const Job *job, const BiasRegion *region) {
+    const Problem *p = &job->problem;
+    if (!p->packed) return sources(p, BATCH, (Range){region->batch, region->batch + 1}, p->batch);
+    Range tokens = find_tokens(job, 0, region);
+    if (is_empty(tokens)) return (Range){0, 0};
+    return (Range){max32(sequences_below(p, tokens.begin + 1) - 1, 0), sequences_below(p, tokens.end)};
+}
+
 static void add_sequence_to_region(const Job *job, int32_t batch, BackwardScratch *scratch, const BiasRegion *region) {
     const Problem *p = &job->problem;
     Sequence s = sequence_at(p, batch);
     Range heads = sources(p, HEAD, (Range){region->head, region->head + 1}, p->heads);
-    Range rows = sources(p, ROW, (Range){region->tokens.begin - s.q_start, region->tokens.end - s.q_start}, s.queries);
+    Range tokens = intersect(find_tokens(job, batch, region), (Range){s.q_start, s.q_start + s.queries});
+    Range keys = sources(p, COLUMN, region->keys, s.keys);
     for (int32_t head = heads.begin; head < heads.end; head++)
-        for (int32_t row = rows.begin; row < rows.end && !is_interrupted(job); row += PANEL_ROWS) {
+        for (int32_t token = tokens.begin; token < tokens.end && !is_interrupted(job); token += PANEL_ROWS) {
+            Range own = {token, min32(token + PANEL_ROWS, tokens.end)};
+            PanelPlace place = {{head, head + 1}, {own.begin - s.q_start, own.end - s.q_start}};
+            // A few rows that see every key stretch the readers over many that the mask hides.
+            MaskLines lines = mask_lines(&p->tile_mask, batch, place.heads, own);
+            if (first_shown_key(&p->tile_mask, &lines, keys) == keys.end) continue;
             scratch->walk.task = (Task){.sequence = s, .batch = batch, .kv_head = head / (p->heads / p->kv_heads)};
-            place_panel(p, &s, batch, (PanelPlace){{head, head + 1}, {row, min32(row + PANEL_ROWS, rows.end)}},
-                        scratch->walk.panels);
+            place_panel(p, &s, batch, place, scratch->walk.panels);
             add_panel_to_region(job, scratch, region);
         }
 }
@@ -101,7 +134,7 @@ static void bias_gradient_region(const void *argument, int64_t index, int32_t wo
     BiasRegion region = bias_region_at(p, index);
     region.sums = take(&arena, 1, sizeof(BiasSums));
     memset(region.sums, 0, sizeof(BiasSums));
-    Range batches = sources(p, BATCH, (Range){region.batch, region.batch + 1}, p->batch);
+    Range batches = find_sequences(job, &region);
     open_products(scratch.walk.backlog);
     for (int32_t batch = batches.begin; batch < batches.end; batch++)
         add_sequence_to_region(job, batch, &scratch, &region);

@@ -25,8 +25,9 @@ static int32_t block_start(int32_t key) { return key / BLOCK_KEYS * BLOCK_KEYS; 
 
 static Range within_block(Range keys) { return (Range){keys.begin % BLOCK_KEYS, keys.end - block_start(keys.begin)}; }
 
-static void open_block(KeyBlock *block, int32_t first_key, Range wanted) {
-    block->keys = intersect((Range){first_key, first_key + BLOCK_KEYS}, wanted);
+// The block that holds `key`.
+static void open_block(KeyBlock *block, int32_t key, Range wanted) {
+    block->keys = intersect((Range){block_start(key), block_start(key) + BLOCK_KEYS}, wanted);
     block->loaded = block->arranged = block->screened = block->spoiled = block->any_missing = false;
 }
 

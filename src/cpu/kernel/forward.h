@@ -100,11 +100,12 @@ static void prepare_wide_tile(Walk *walk, const Panel *panel) {
 static void forward_task(const Job *job, Walk *walk, ForwardPanel *states) {
     const Problem *p = &job->problem;
     open_products(walk->backlog);
-    for (int32_t first_key = block_start(walk->keys.begin); first_key < walk->keys.end; first_key += BLOCK_KEYS) {
+    for (int32_t key = next_key(walk, 0); key < walk->keys.end; key = next_key(walk, walk->block.keys.end)) {
         if (is_interrupted(job)) break;
-        open_block(&walk->block, first_key, walk->keys);
+        bool folds = leaves_segment(&walk->block, key);
+        open_block(&walk->block, key, walk->keys);
         if (present(&p->page_table)) find_missing_keys(walk);
-        for (ForwardPanel *state = states; starts_segment(first_key) && state < states + walk->task.panels; state++)
+        for (ForwardPanel *state = states; folds && state < states + walk->task.panels; state++)
             if (state->panel->started)
                 fold_segment(&state->fold, state->panel, &state->rows, state->out, p->value_size);
         for (int32_t i = 0; i < walk->task.panels; i++) {

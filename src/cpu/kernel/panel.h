@@ -8,6 +8,7 @@
 #include "core/dropout.h"
 #include "cpu/kernel/keys.h"
 #include "cpu/kernel/product.h"
+#include "cpu/kernel/skipping.h"
 
 typedef struct {
     int32_t key_begin[PANEL_ROWS], key_end[PANEL_ROWS]; // what the window and the key range leave each row
@@ -15,6 +16,8 @@ typedef struct {
     float slopes[PANEL_ROWS];
     RandomPair dropout_origins[PANEL_ROWS];
     Range seen_by_any, seen_by_all;
+    MaskLines lines;
+    int32_t next_shown; // the mask hides the keys from its walk's block up to this one
     int32_t batch, head;
     int32_t first_row, first_token; // within the sequence, and within q
     int32_t heads, tokens, rows;
@@ -25,11 +28,6 @@ typedef struct {
     Lookahead *ahead; // the worker's
     Backlog *backlog; // likewise
 } Panel;
-
-static Range hull(Range a, Range b) {
-    if (is_empty(a) || is_empty(b)) return is_empty(a) ? b : a;
-    return (Range){min32(a.begin, b.begin), max32(a.end, b.end)};
-}
 
 static float *take_transposed(Arena *arena, int32_t columns) {
     return take_floats(arena, round_up(columns, LANES), PANEL_ROWS);
@@ -45,6 +43,8 @@ static int32_t narrow_pitch(int32_t columns) { return (int32_t)round_up(columns,
 static Arena worker_arena(const Job *job, int32_t worker) {
     return (Arena){job->scratch + worker * job->scratch_bytes, 0};
 }
+
+static Range tokens_of(const Panel *panel) { return (Range){panel->first_token, panel->first_token + panel->tokens}; }
 
 static void place_heads(const Problem *p, Panel *panel) {
     for (int32_t row = 0, head = panel->head; row < panel->rows; head++) {
@@ -62,6 +62,7 @@ static void place_panel(const Problem *p, const Sequence *s, int32_t batch, Pane
     panel->rows = panel->heads * panel->tokens;
     panel->narrow = is_narrow(p, s->queries), panel->started = false;
     panel->position = (int64_t)place.rows.begin + s->offset;
+    panel->lines = mask_lines(&p->tile_mask, batch, place.heads, tokens_of(panel)), panel->next_shown = -1;
     place_heads(p, panel);
     panel->seen_by_any = (Range){0, 0}, panel->seen_by_all = (Range){0, s->keys};
     for (int32_t row = 0; row < PANEL_ROWS; row++) {

@@ -26,7 +26,8 @@ static void recount_panel(const Job *job, Walk *walk, const Panel *panel) {
     Range keys = panel->seen_by_any;
     start_softmax(&rows, panel, &p->sinks);
     load_queries(p, panel, walk->staging);
-    for (int32_t key = block_start(keys.begin); key < keys.end && !is_interrupted(job); key += BLOCK_KEYS) {
+    for (int32_t key = next_key_of(p, panel, 0, keys); key < keys.end && !is_interrupted(job);
+         key = next_key_of(p, panel, walk->block.keys.end, keys)) {
         _Alignas(CACHE_LINE) float row_max[PANEL_ROWS], factors[PANEL_ROWS];
         open_block(&walk->block, key, keys);
         if (!find_tile(p, panel, &walk->block, walk->tile)) continue;

@@ -47,7 +47,10 @@ typedef struct {
     bool used;
 } Fold;
 
-static bool starts_segment(int32_t first_key) { return first_key % SEGMENT_TERMS == 0; }
+// A walk may skip the block that starts a segment.
+static bool leaves_segment(const KeyBlock *block, int32_t key) {
+    return key / SEGMENT_TERMS != block->keys.begin / SEGMENT_TERMS;
+}
 
 // Adds the earlier segments' sums to this one's. `rows` is NULL for sums that are not weighted by a softmax.
 static void unfold(const Fold *fold, const Panel *panel, Softmax *rows, float *sums, int32_t columns) {

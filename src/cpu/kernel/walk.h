@@ -48,15 +48,30 @@ static void start_walk(const Job *job, int64_t index, Walk *walk) {
     walk->keys = intersect(walk->keys, task->keys);
 }
 
-// The first block after this one that the mask does not hide from the whole task.
+// The next key, at or after `from`, that some panel may see, or else the end of the walk's. `from` never falls.
+static int32_t next_key(const Walk *walk, int32_t from) {
+    Range rest = {max32(from, walk->keys.begin), walk->keys.end};
+    int32_t next = rest.end;
+    for (Panel *panel = walk->panels; panel < walk->panels + walk->task.panels && next > rest.begin; panel++) {
+        if (panel->next_shown < rest.begin) {
+            bool shares_lines = panel > walk->panels && !memcmp(&panel->lines, &panel[-1].lines, sizeof(MaskLines));
+            panel->next_shown =
+                shares_lines ? panel[-1].next_shown : first_shown_key(&walk->problem->tile_mask, &panel->lines, rest);
+        }
+        int32_t key = max32(panel->next_shown, panel->seen_by_any.begin);
+        if (key < panel->seen_by_any.end) next = min32(next, key);
+    }
+    return next;
+}
+
+// Likewise for one panel on its own, within `keys`.
+static int32_t next_key_of(const Problem *p, const Panel *panel, int32_t from, Range keys) {
+    return first_shown_key(&p->tile_mask, &panel->lines, (Range){max32(from, keys.begin), keys.end});
+}
+
 static Range next_block(const Walk *walk) {
-    const TileMask *mask = &walk->problem->tile_mask;
-    for (int32_t key = walk->block.keys.end; key < walk->keys.end; key += BLOCK_KEYS)
-        for (const Panel *panel = walk->panels; panel < walk->panels + walk->task.panels; panel++)
-            if (!present(&mask->tiles) ||
-                mask_tile(mask, panel->batch, panel->head, panel->first_token, key) != EXA_TILE_EMPTY)
-                return (Range){key, min32(key + BLOCK_KEYS, walk->keys.end)};
-    return (Range){0, 0};
+    int32_t key = next_key(walk, walk->block.keys.end);
+    return (Range){key, min32(block_start(key) + BLOCK_KEYS, walk->keys.end)};
 }
 
 static void expect_source(const Walk *walk, Range keys, const View *view, int32_t columns) {
