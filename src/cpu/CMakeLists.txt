@@ -5,7 +5,7 @@ function(add_instruction_set name)
 endfunction()
 
 target_sources(exattn_objects PRIVATE
-  append.c backend.c block_mask.c cut.c dispatch.c convert.c merge.c plan.c pool.c quantize.c rescue.c
+  append.c backend.c block_mask.c cut.c dispatch.c convert.c lists.c merge.c plan.c pool.c quantize.c rescue.c
   schedule.c row_passes.c system.c threads.c)
 add_instruction_set(plain)
 

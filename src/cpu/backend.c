@@ -20,6 +20,7 @@ static void run_backward(const Job *job, const exa_context *context, int64_t tas
     const Problem *p = &job->problem;
     const Kernels *kernels = job->kernels;
     if (job->readers) clear_readers(job);
+    if (is_indexed(p)) exa_clear_sums(job, context);
     exa_for_each(context, job->workers, tasks, kernels->backward_task, job);
     if (is_interrupted(job)) return;
     exa_round_sums(job, context);

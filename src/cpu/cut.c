@@ -11,7 +11,8 @@ static double work_per_key(const Problem *p, int32_t queries) {
     return ((double)group_size(p) * queries + READ_COST) * ((double)p->head_size + p->value_size);
 }
 
-static Range keys_in_window(const Sequence *s) {
+static Range keys_in_window(const Problem *p, const Sequence *s) {
+    if (is_indexed(p)) return (Range){0, longest_walk(p)};
     Range keys = s->queries ? keys_of_any(s, (Range){0, s->queries}) : (Range){0, 0};
     return is_empty(keys) ? (Range){0, 0} : keys;
 }
@@ -20,7 +21,7 @@ static Range keys_in_window(const Sequence *s) {
 static Range keys_in_view(const Job *job, const Sequence *s, int32_t batch) {
     const Problem *p = &job->problem;
     bool has_ranges = present(&p->key_start) || present(&p->key_end);
-    if (!has_ranges || s->queries >= job->kernels->panel_rows) return keys_in_window(s);
+    if (!has_ranges || is_indexed(p) || s->queries >= job->kernels->panel_rows) return keys_in_window(p, s);
     Range keys = {0, 0};
     for (int32_t row = 0; row < s->queries; row++) keys = hull(keys, keys_of_row(p, s, batch, row));
     return is_empty(keys) ? (Range){0, 0} : keys;
@@ -45,11 +46,8 @@ static int32_t choose_span(const Job *job, int32_t queries, double piece) {
     return even_part(p->kv_heads, fmin(fmin(lanes, affordable), (double)SPAN_BYTES / max32(bytes, 1)));
 }
 
-// Too few queries to fill a panel share it with other heads, and their keys are split instead. This decides how sums
-// are rounded, so the number of threads has no say.
-static void cut_short_sequence(const Job *job, const Sequence *s, double total, Cut *cut) {
+static void share_panels(const Job *job, const Sequence *s, double piece, Cut *cut) {
     const Problem *p = &job->problem;
-    double piece = fmax(total / MAX_SPLIT_PANELS, MIN_PIECE);
     if (is_narrow(p, s->queries)) {
         cut->span = choose_span(job, s->queries, piece);
         cut->panel_heads = max32(cut->span * group_size(p), 1);
@@ -58,6 +56,14 @@ static void cut_short_sequence(const Job *job, const Sequence *s, double total, 
     }
     cut->panels = ceil_div(group_size(p), cut->panel_heads);
     cut->chain = ceil_div(cut->panels, job->task_panels);
+}
+
+// Too few queries to fill a panel share it with other heads, and their keys are split instead. This decides how sums
+// are rounded, so the number of threads has no say.
+static void cut_short_sequence(const Job *job, const Sequence *s, double total, Cut *cut) {
+    const Problem *p = &job->problem;
+    double piece = fmax(total / MAX_SPLIT_PANELS, MIN_PIECE);
+    if (!is_indexed(p)) share_panels(job, s, piece, cut);
     if (p->batch_invariant) return;
     // Rounding down keeps the panels of all split sequences within MAX_SPLIT_PANELS.
     int64_t pieces = (int64_t)(work_of(p, s, cut) / piece), panels = max64(cut->panels * count_spans(p, cut), 1);
@@ -76,13 +82,14 @@ static void cut_sequence(const Job *job, const Sequence *s, double total, Cut *c
     const Problem *p = &job->problem;
     cut->panels = exa_count_panels(job, s->queries), cut->chain = exa_chain_length(job, s->queries);
     cut->panel_heads = cut->span = cut->splits = 1;
+    if (is_indexed(p)) cut->panel_heads = job->kernels->panel_rows;
     if (p->backward || s->queries == 0) return;
     if (s->queries < job->kernels->panel_rows) cut_short_sequence(job, s, total, cut);
-    if (p->batch > 1 && (p->packed || present(&p->kv_lengths))) shorten_tasks(job, s, total, cut);
+    if (p->batch > 1 && !is_indexed(p) && (p->packed || present(&p->kv_lengths))) shorten_tasks(job, s, total, cut);
 }
 
 void exa_cut_one_of_equals(const Job *job, const Sequence *s, Cut *cut) {
-    cut->keys = keys_in_window(s);
+    cut->keys = keys_in_window(&job->problem, s);
     cut_sequence(job, s, work_of(&job->problem, s, cut) * job->problem.batch, cut);
 }
 

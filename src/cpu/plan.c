@@ -19,6 +19,7 @@ static int32_t choose_task_panels(const Problem *p, int32_t panel_rows, int32_t 
     double per_thread = count_rows(p) / (p->backward ? BACKWARD_THREADS : threads);
     double rows = fmax(per_thread / TASKS_PER_THREAD, fmin(per_thread, MIN_TASK_ROWS));
     double fitting = TASK_FLOATS / ((double)p->head_size + p->value_size + (p->head_size == 0)) / (1 + p->backward);
+    if (is_indexed(p)) rows = fmin(rows, (double)round_up(group_size(p), panel_rows));
     return max32((int32_t)fmin(fmin(rows, fitting), MAX_TASK_ROWS) / panel_rows, 1);
 }
 
@@ -51,14 +52,15 @@ static View take_tensor(Arena *arena, const Problem *p, int64_t heads, int64_t r
 
 static View place_sums(const Job *job, Arena *arena, const View *gradient, int32_t columns) {
     const Problem *p = &job->problem;
-    bool rounds_once = gradient->type == EXA_FLOAT32 || exa_chain_length(job, p->queries) == 1;
+    bool rounds_once = gradient->type == EXA_FLOAT32 || (exa_chain_length(job, p->queries) == 1 && !is_indexed(p));
     return rounds_once ? *gradient : take_tensor(arena, p, p->kv_heads, p->keys, columns);
 }
 
 // Each task's addition may round the same way, and together they must stay within a step of the inputs' type.
 static void take_errors(Job *job, Arena *arena) {
     const Problem *p = &job->problem;
-    if (exa_chain_length(job, p->queries) <= (p->type == EXA_FLOAT32 ? 1 << 9 : SEGMENT_TERMS)) return;
+    double additions = (double)exa_chain_length(job, p->queries) * (is_indexed(p) ? p->index_count : 1);
+    if (additions <= (p->type == EXA_FLOAT32 ? 1 << 9 : SEGMENT_TERMS)) return;
     job->dk_errors = take_tensor(arena, p, p->kv_heads, p->keys, p->head_size);
     job->dv_errors = take_tensor(arena, p, p->kv_heads, p->keys, p->value_size);
 }
@@ -71,7 +73,7 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
 
     // A panel costs the same however few of its first lanes are in use.
     double rows = fmax(count_rows(p), (double)p->batch * p->heads * LINE_FLOATS);
-    double multiply_adds = rows * ((double)p->max_keys + LINE_FLOATS) * ((double)p->head_size + p->value_size);
+    double multiply_adds = rows * ((double)longest_walk(p) + LINE_FLOATS) * ((double)p->head_size + p->value_size);
     threads = exa_workers_for_arithmetic(threads, multiply_adds * (p->backward ? 2.5 : 1));
     job->task_panels = choose_task_panels(p, job->kernels->panel_rows, threads);
     job->workers = may_split(job) ? threads : clamp(most_tasks(job), 1, threads);

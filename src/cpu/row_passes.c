@@ -72,16 +72,41 @@ static int64_t rounding_shares(const Problem *p) {
     return ceil_div(p->keys, (int64_t)ROWS_PER_SHARE * (p->packed ? max32(p->batch, 1) : 1));
 }
 
-static void round_share(const void *argument, int64_t item, int32_t worker) {
-    (void)worker;
-    const Job *job = argument;
-    const Problem *p = &job->problem;
+typedef struct {
+    int32_t batch, head;
+    Range rows;
+} Share;
+
+static Share share_at(const Problem *p, int64_t item) {
     int64_t shares = rounding_shares(p), share = item % shares;
     int32_t head = (int32_t)(item / shares % p->kv_heads), batch = (int32_t)(item / shares / p->kv_heads);
     Sequence s = sequence_at(p, batch);
     Range rows = {s.k_start + (int32_t)(s.keys * share / shares), s.k_start + (int32_t)(s.keys * (share + 1) / shares)};
-    round_rows(job, &job->dk_sums, &p->dk, p->head_size, batch, head, rows);
-    round_rows(job, &job->dv_sums, &p->dv, p->value_size, batch, head, rows);
+    return (Share){batch, head, rows};
+}
+
+static void clear_share(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const Job *job = argument;
+    const Problem *p = &job->problem;
+    Share share = share_at(p, item);
+    const View *sums[] = {&job->dk_sums, &job->dv_sums, &job->dk_errors, &job->dv_errors};
+    for (int32_t i = 0; i < 4 && present(sums[i]); i++)
+        clear_rows(sums[i], share.batch, share.head, share.rows, i % 2 ? p->value_size : p->head_size);
+}
+
+void exa_clear_sums(const Job *job, const exa_context *context) {
+    const Problem *p = &job->problem;
+    exa_for_each(context, job->workers, rounding_shares(p) * p->batch * p->kv_heads, clear_share, job);
+}
+
+static void round_share(const void *argument, int64_t item, int32_t worker) {
+    (void)worker;
+    const Job *job = argument;
+    const Problem *p = &job->problem;
+    Share share = share_at(p, item);
+    round_rows(job, &job->dk_sums, &p->dk, p->head_size, share.batch, share.head, share.rows);
+    round_rows(job, &job->dv_sums, &p->dv, p->value_size, share.batch, share.head, share.rows);
 }
 
 void exa_round_sums(const Job *job, const exa_context *context) {

@@ -6,6 +6,8 @@
 
 // Gives the rows that no sequence uses their zeros, and an LSE of -inf.
 void exa_clear_unused_rows(const Job *job, const exa_context *context);
+// Under key_indices no task meets every key, so the sums of dK and dV start from here.
+void exa_clear_sums(const Job *job, const exa_context *context);
 // Rounds dK and dV to their type, if they were summed in the workspace.
 void exa_round_sums(const Job *job, const exa_context *context);
 void exa_sum_sink_terms(const Job *job, const exa_context *context);

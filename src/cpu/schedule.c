@@ -1,11 +1,13 @@
 #include "cpu/schedule.h"
 
 int64_t exa_count_panels(const Job *job, int32_t queries) {
+    if (is_indexed(&job->problem)) return queries * ceil_div(group_size(&job->problem), job->kernels->panel_rows);
     return ceil_div(queries, job->kernels->panel_rows) * group_size(&job->problem);
 }
 
 // Keys that no query reads still need a task to clear their gradients.
 int64_t exa_chain_length(const Job *job, int32_t queries) {
+    if (is_indexed(&job->problem)) return queries * ceil_div(exa_count_panels(job, 1), job->task_panels);
     return max64(ceil_div(exa_count_panels(job, queries), job->task_panels), job->problem.backward);
 }
 
@@ -41,14 +43,16 @@ Task exa_task_at(const Job *job, int64_t index) {
     task.split = (int32_t)((index - first) / spans / length);
     task.keys = keys_of_split(job, cut, task.split);
 
-    int64_t panels = cut->panels, share = panels / length, spare = panels % length;
-    task.panels = (int32_t)(share + (task.rank < spare));
-    task.first_panel = panels - task.rank * share - min64(task.rank, spare) - task.panels;
+    // The tasks share the panels evenly: those of the sequence, or those of each token.
+    int64_t lots = is_indexed(p) ? task.sequence.queries : 1, panels = cut->panels / lots, sharers = length / lots;
+    int64_t share = panels / sharers, spare = panels % sharers, turn = task.rank % sharers;
+    task.panels = (int32_t)(share + (turn < spare));
+    task.first_panel = cut->panels - task.rank / sharers * panels - turn * share - min64(turn, spare) - task.panels;
     return task;
 }
 
 PanelPlace exa_panel_place(const Job *job, const Task *task, int32_t panel) {
-    int32_t group = group_size(&job->problem), rows = job->kernels->panel_rows;
+    int32_t group = group_size(&job->problem), rows = is_indexed(&job->problem) ? 1 : job->kernels->panel_rows;
     int32_t heads = job->cuts[task->batch].panel_heads;
     int64_t index = task->first_panel + panel, across = ceil_div(group, heads);
     int32_t first_row = (int32_t)(index / across) * rows;

@@ -6,6 +6,8 @@
 //
 // In the forward pass a short sequence's keys may be split among several chains. Combines, which follow all the tasks,
 // add up their parts.
+//
+// Under key_indices no two tokens share their keys, so a panel is one token's rows for several heads; see lists.h.
 #ifndef EXA_CPU_SCHEDULE_H
 #define EXA_CPU_SCHEDULE_H
 
@@ -27,10 +29,17 @@ static inline Range hull(Range a, Range b) {
     return (Range){min32(a.begin, b.begin), max32(a.end, b.end)};
 }
 
+static inline int32_t keys_per_index(const Problem *p) { return min32(p->key_block, p->max_keys); }
+
+// No row meets more keys.
+static inline int32_t longest_walk(const Problem *p) {
+    return is_indexed(p) ? p->index_count * keys_per_index(p) : p->max_keys;
+}
+
 // Whether so few rows read each key head that their products run along the head size. A narrow task is one panel, which
 // may span several key heads.
 static inline bool is_narrow(const Problem *p, int32_t queries) {
-    return (int64_t)group_size(p) * queries <= MAX_NARROW_ROWS && !p->batch_invariant;
+    return (int64_t)group_size(p) * (is_indexed(p) ? 1 : queries) <= MAX_NARROW_ROWS && !p->batch_invariant;
 }
 
 typedef enum { TASKS, COMBINES } ItemKind;
@@ -66,7 +75,8 @@ typedef struct {
     int32_t panels;
     int64_t chain, rank; // the task's slot in the job's `progress` is chain + rank
     int32_t split;
-    Range keys; // of that split
+    Range keys;          // of that split
+    const int32_t *list; // under key_indices, once the task has made it
 } Task;
 
 typedef struct {
@@ -95,23 +105,35 @@ Combine exa_await_combine(const Job *job, int64_t index);
 
 // A task's place in its chain. Each task walks up the keys, and adds to a block of dK and dV only when all before it
 // have passed that block. Those have all started, so waiting for them cannot deadlock.
+//
+// With a task for each token, looking at all before it would cost the square of the queries. So those relay: each
+// passes no key that the one before it has not, and looks at that one alone.
 typedef struct {
     _Atomic int32_t *chain;
     int64_t rank;
     int64_t unfinished; // the tasks before this one have finished
     int32_t clear;      // the tasks before ours have passed the keys below this
+    bool relays;
 } Semaphore;
 
 #define ALL_KEYS INT32_MAX
 
 static inline Semaphore semaphore_of(const Job *job, const Task *task) {
-    return (Semaphore){.chain = job->progress + task->chain, .rank = task->rank};
+    Semaphore semaphore = {.chain = job->progress + task->chain, .rank = task->rank};
+    if (is_indexed(&job->problem)) semaphore.relays = true, semaphore.unfinished = max64(task->rank - 1, 0);
+    return semaphore;
 }
 
 static inline void pass_keys_below(const Semaphore *semaphore, int32_t key) {
+    if (semaphore->relays) key = min32(key, semaphore->clear);
     atomic_store_explicit(&semaphore->chain[semaphore->rank], key, memory_order_release);
 }
 
 void exa_await_semaphore(Semaphore *semaphore, int32_t first_key);
+
+static inline void pass_all_keys(Semaphore *semaphore) {
+    if (semaphore->relays) exa_await_semaphore(semaphore, ALL_KEYS - 1);
+    pass_keys_below(semaphore, ALL_KEYS);
+}
 
 #endif

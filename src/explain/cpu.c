@@ -25,6 +25,7 @@ static void count_tasks_traffic(const Job *job, const Cut *cut, Account *account
                            .workers = job->workers,
                            .units = fmin(p->kv_heads, job->workers),
                            .cache_bytes = CACHE_BYTES * job->workers};
+    if (is_indexed(p)) traversal.tile_tokens = 1;
     double sums = sizeof(float) * ((double)p->head_size + p->value_size);
     if (p->backward && cut->chain > 1) {
         traversal.sum_bytes = sums, traversal.sums_in_place = p->dk.type == EXA_FLOAT32;

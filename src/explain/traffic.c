@@ -13,7 +13,8 @@ enum {
 
 static bool depends_on_values(const Problem *p) {
     return p->packed || present(&p->q_lengths) || present(&p->kv_lengths) || present(&p->sequence_offsets) ||
-           present(&p->key_start) || present(&p->key_end) || present(&p->mask) || present(&p->tile_mask.tiles);
+           present(&p->key_start) || present(&p->key_end) || present(&p->mask) || present(&p->tile_mask.tiles) ||
+           is_indexed(p);
 }
 
 // The sum of clamp(i, 0, most) over all i below `end`.
@@ -22,7 +23,9 @@ static double sum_of_clamped(double end, double most) {
     return rising * (rising - 1) / 2 + (fmax(end, most) - most) * most;
 }
 
-static double count_pairs(const Sequence *s) {
+// Lists count as full.
+static double count_pairs(const Problem *p, const Sequence *s) {
+    if (is_indexed(p)) return (double)s->queries * p->index_count * min32(p->key_block, s->keys);
     double below_high = sum_of_clamped((double)s->queries + s->high, s->keys) - sum_of_clamped(s->high, s->keys);
     double below_low = sum_of_clamped((double)s->queries + s->low, s->keys) - sum_of_clamped(s->low, s->keys);
     return below_high - below_low;
@@ -46,6 +49,10 @@ static double tokens_in_use(const Sequence *s, bool tiles_keys) {
     return tokens_met(s, &(Traversal){.tiles_keys = tiles_keys, .step_tokens = 1}, 0, EXA_MAX_LENGTH);
 }
 
+static double keys_in_use(const Problem *p, const Sequence *s) {
+    return is_indexed(p) ? fmin(tokens_in_use(s, false), count_pairs(p, s)) : tokens_in_use(s, false);
+}
+
 // Sums that over the tiles of a sequence, but for those that meet at most `kept` tokens together with the tile before.
 static double count_visits(const Sequence *s, const Traversal *traversal, double tile_tokens, double kept) {
     int64_t tile = (int64_t)fmax(fmin(tile_tokens, held_tokens(s, traversal)), 1);
@@ -63,6 +70,20 @@ static double row_bytes(const View *view, int32_t columns) {
     return present(view) ? (double)columns * type_bytes(view->type) : 0;
 }
 
+// Scales count only where a row has several.
+static double cached_row_bytes(const View *view, int32_t columns, const Scales *scales) {
+    int32_t blocks =
+        scales->view.stride[ROW] && scales->column_shift ? (int32_t)ceil_div(columns, 1 << scales->column_shift) : 0;
+    return row_bytes(view, columns) + ldexp(row_bytes(&scales->view, blocks), -scales->shift);
+}
+
+static double index_bytes(const Account *account) {
+    const Problem *p = account->problem;
+    const int64_t *stride = p->key_indices.stride;
+    double lists = (double)(stride[BATCH] || p->packed ? p->batch : 1) * (stride[HEAD] ? p->kv_heads : 1);
+    return lists * account->sequence.queries * row_bytes(&p->key_indices, p->index_count);
+}
+
 // Of a tensor that broadcasts to the scores.
 static double own_bytes(const Account *account, const View *view) {
     const Problem *p = account->problem;
@@ -78,18 +99,21 @@ static double least_bytes(const Account *account) {
     double query = account->query_bytes + row_bytes(&p->out, p->value_size) + row_bytes(&p->lse, 1) +
                    row_bytes(&p->d_lse, 1) + row_bytes(&p->dq, p->head_size);
     double key_gradients = row_bytes(&p->dk, p->head_size) + row_bytes(&p->dv, p->value_size);
-    double key_head = account->key_bytes * tokens_in_use(s, false) + key_gradients * s->keys;
+    double key_head = account->key_bytes * keys_in_use(p, s) + key_gradients * s->keys;
     return p->batch * (query * s->queries * p->heads + key_head * p->kv_heads) + account->bias_bytes +
-           own_bytes(account, &p->mask) + own_bytes(account, &p->d_bias);
+           own_bytes(account, &p->mask) + own_bytes(account, &p->d_bias) + index_bytes(account);
 }
 
 Account exa_open_account(const Problem *p, exa_explanation *explanation) {
     Account account = {.problem = p, .sequence = typical_sequence(p), .explanation = explanation};
     const Sequence *s = &account.sequence;
-    bool latent = values_lie_in_keys(p);
-    account.key_bytes = row_bytes(&p->k, p->head_size) + (latent ? 0 : row_bytes(&p->v, p->value_size));
+    account.key_bytes =
+        cached_row_bytes(&p->k, p->k_columns, &p->k_scale) + row_bytes(&p->k_tail, p->head_size - p->k_columns);
+    if (!values_lie_in_keys(p))
+        account.key_bytes +=
+            cached_row_bytes(&p->v, p->v_columns, &p->v_scale) + row_bytes(&p->v_tail, p->value_size - p->v_columns);
     account.query_bytes = row_bytes(&p->q, p->head_size) + row_bytes(&p->d_out, p->value_size);
-    double planes = (double)p->batch * p->heads, pairs = count_pairs(s), scores = (double)s->queries * s->keys;
+    double planes = (double)p->batch * p->heads, pairs = count_pairs(p, s), scores = (double)s->queries * s->keys;
     if (p->bias.stride[ROW] && p->bias.stride[COLUMN])
         account.bias_bytes = own_bytes(&account, &p->bias) * pairs / fmax(scores, 1);
 
@@ -140,6 +164,11 @@ void exa_count_traversal(Account *account, const Traversal *traversal) {
     double visits = count_visits(s, traversal, traversal->tile_tokens, 0);
     double group = (double)account->problem->heads / account->problem->kv_heads;
     double once = tokens_in_use(s, traversal->tiles_keys), fetched = fetched_tokens(s, traversal, group);
+    if (is_indexed(account->problem)) { // lists fall at random on a cache that holds a share of the keys
+        visits = count_pairs(account->problem, s), once = keys_in_use(account->problem, s);
+        double room = traversal->cache_bytes / traversal->units / (traversal->load_bytes + traversal->sum_bytes);
+        fetched = once + (visits - once) * fmax(1 - room / fmax(once, 1), 0);
+    }
     double counted =
         once * ((traversal->loads_again ? 0 : traversal->load_bytes) + traversal->sums_in_place * traversal->sum_bytes);
     double l2 =

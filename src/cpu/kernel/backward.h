@@ -44,7 +44,7 @@ static BackwardScratch take_backward_scratch(const Job *job, Arena *arena) {
         state->q_rows = take_rows(arena, PANEL_ROWS, p->head_size);
         state->d_out_rows = take_rows(arena, PANEL_ROWS, p->value_size);
         state->dq = take_transposed(arena, p->head_size);
-        state->fold.sums = p->max_keys > SEGMENT_TERMS ? take_transposed(arena, p->head_size) : NULL;
+        state->fold.sums = longest_walk(p) > SEGMENT_TERMS ? take_transposed(arena, p->head_size) : NULL;
     }
     return scratch;
 }
@@ -53,18 +53,18 @@ static void load_outputs(const Problem *p, BackwardPanel *state, const BackwardS
     const Panel *panel = state->panel;
     int64_t pitch = pitch_of(p->value_size);
     float *out = scratch->walk.staging;
-    load_panel_rows(panel, (Source){&p->d_out, NULL, p->value_size, true}, state->d_out_rows, pitch);
+    load_panel_rows(panel, as_operands(whole_source(&p->d_out, NULL, p->value_size)), state->d_out_rows, pitch);
     transpose(state->d_out_rows, pitch, panel->rows, words_of(p->value_size), state->d_out, PANEL_ROWS);
-    load_panel_rows(panel, (Source){&p->out, NULL, p->value_size, false}, out, pitch);
+    load_panel_rows(panel, whole_source(&p->out, NULL, p->value_size), out, pitch);
     if (present(&p->out_rest))
-        move_rest(false, p->out.type, panel_matrix(panel, &p->out_rest, 0, 0), panel->rows, p->value_size, out, pitch);
+        move_rest(false, p->out.type, whole_panel_matrix(panel, &p->out_rest), panel->rows, p->value_size, out, pitch);
     transpose(out, pitch, panel->rows, p->value_size, scratch->out, PANEL_ROWS);
 }
 
 static void store_panel(const Panel *panel, const View *view, int32_t columns, const float *transposed,
                         float *staging) {
     transpose(transposed, PANEL_ROWS, columns, panel->rows, staging, pitch_of(columns));
-    store_rows(panel_matrix(panel, view, 0, 0), panel->rows, columns, staging, pitch_of(columns));
+    store_rows(whole_panel_matrix(panel, view), panel->rows, columns, staging, pitch_of(columns));
 }
 
 // Summed in the order in which vectors sum d_out . v, a pair's second element first, so that the two cancel exactly
@@ -93,7 +93,7 @@ static void load_backward_panel(const Problem *p, BackwardPanel *state, const Ba
     find_deltas(p, state, scratch->out);
     for (int32_t row = 0; row < PANEL_ROWS; row++) {
         float lse = row < panel->rows ? *panel_float(panel, &p->lse, row) : -INFINITY;
-        FineLse fine = is_coarse(p, lse) ? panel_records(&scratch->walk, panel)[row].lse : as_fine_lse(lse);
+        FineLse fine = is_coarse(p, lse) ? panel_record(&scratch->walk, panel, row)->lse : as_fine_lse(lse);
         state->shifts[row] = fine.shift, state->lse[row] = fine.log_sum;
         state->careful |= fine.shift != 0 || isnan(fine.log_sum);
         if (lse == -INFINITY) {
@@ -177,26 +177,49 @@ static void start_backward_block(const Job *job, BackwardScratch *scratch) {
 }
 
 // Kahan's sum, which takes what the last addition lost into the next.
-static void add_rows_exactly(Matrix sums, Matrix errors, KeyRows share) {
-    for (int32_t row = 0; row < share.count; row++)
-        for (int32_t c = 0; c < share.columns; c++) {
-            float *sum = (float *)entry(sums, row, c), *error = (float *)entry(errors, row, 0) + c;
-            float term = share.data[row * share.pitch + c] + *error, total = *sum + term;
-            *error = isfinite(total) ? term - (total - *sum) : 0, *sum = total;
-        }
+INLINE Floats add_exactly(Floats sum, Floats term, Floats *error) {
+    term += *error;
+    Floats total = sum + term;
+    *error = choose(is_finite(total), term - (total - sum), splat(0));
+    return total;
 }
+
+static void add_rows_exactly(Matrix sums, Matrix errors, KeyRows share) {
+    int32_t dense = dense_columns(sums, share.columns);
+    for (int32_t row = 0; row < share.count; row++) {
+        const float *terms = share.data + row * share.pitch;
+        float *lost = (float *)entry(errors, row, 0);
+        int64_t c = 0;
+        for (; c < dense; c += LANES) {
+            Floats error = load(lost + c);
+            store(entry(sums, row, c), add_exactly(load(entry(sums, row, c)), load(terms + c), &error));
+            store(lost + c, error);
+        }
+        for (; c < share.columns; c++) {
+            float *sum = (float *)entry(sums, row, c);
+            Floats error = splat(lost[c]);
+            *sum = add_exactly(splat(*sum), splat(terms[c]), &error)[0], lost[c] = error[0];
+        }
+    }
+}
+
+// The first task of a chain writes every key's gradients, even if only with zeros. The others add, as all do that
+// have a list.
+static bool writes_first(const Task *task) { return task->rank == 0 && !task->list; }
 
 static void deliver_share(const Walk *walk, const View *sums, const View *errors, int32_t columns, float *share,
                           float scale) {
-    Range keys = walk->block.keys;
-    KeyRows rows = rows_for(keys, share, columns);
-    if (scale != 1) scale_rows(rows.data, rows.count, columns, rows.pitch, scale);
     const Task *task = &walk->task;
-    Matrix to = matrix_at(sums, task->batch, task->kv_head, task->sequence.k_start + keys.begin, 0);
-    Matrix lost = matrix_at(errors, task->batch, task->kv_head, task->sequence.k_start + keys.begin, 0);
-    if (task->rank == 0 && present(errors)) clear_floats((float *)lost.data, (int64_t)rows.count * columns);
-    if (task->rank > 0 && present(errors)) add_rows_exactly(to, lost, rows);
-    else (task->rank == 0 ? store_rows : add_rows)(to, rows.count, columns, rows.data, rows.pitch);
+    bool first = writes_first(task);
+    FOR_RUNS(walk->problem, task, walk->block.keys) {
+        KeyRows rows = rows_for(run.keys, share, columns);
+        if (scale != 1) scale_rows(rows.data, rows.count, columns, rows.pitch, scale);
+        Matrix to = matrix_at(sums, task->batch, task->kv_head, run.place.row, 0);
+        Matrix lost = matrix_at(errors, task->batch, task->kv_head, run.place.row, 0);
+        if (first && present(errors)) clear_floats((float *)lost.data, (int64_t)rows.count * columns);
+        if (!first && present(errors)) add_rows_exactly(to, lost, rows);
+        else (first ? store_rows : add_rows)(to, rows.count, columns, rows.data, rows.pitch);
+    }
 }
 
 static void finish_backward_panel(const Job *job, BackwardPanel *state, const BackwardScratch *scratch) {
@@ -210,9 +233,8 @@ static void finish_backward_panel(const Job *job, BackwardPanel *state, const Ba
         if (!all_finite_floats(scratch->walk.staging + row * pitch_of(p->head_size), p->head_size))
             *job->lost_gradients = true;
     if (!present(&p->d_sinks)) return;
-    float sink = load_scalar(&p->sinks, 0, panel->head);
     for (int32_t row = 0; row < panel->rows; row++) {
-        float log_weight = sink - state->shifts[row] - state->lse[row];
+        float log_weight = load_scalar(&p->sinks, 0, head_of(panel, row)) - state->shifts[row] - state->lse[row];
         float weight = expf(log_weight > MAX_LOG_WEIGHT ? MAX_LOG_WEIGHT : log_weight);
         *panel_float(panel, &job->sink_terms, row) = -weight * state->deltas[row];
     }
@@ -239,13 +261,12 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
     open_products(walk->backlog);
     for (int32_t i = 0; i < walk->task.panels; i++) recount_panel(job, walk, &walk->panels[i]);
 
-    // The first task of a chain writes every key's gradients, even if only with zeros. The others add.
-    bool first = walk->task.rank == 0;
+    bool first = writes_first(&walk->task);
     Range keys = first ? (Range){0, walk->task.sequence.keys} : walk->keys;
     for (int32_t key = first ? 0 : next_key(walk, 0); key < keys.end;
          key = first ? walk->block.keys.end : next_key(walk, walk->block.keys.end)) {
         if (is_interrupted(job)) break;
-        pass_keys_below(&semaphore, block_start(key));
+        pass_keys_below(&semaphore, key_at(walk->task.list, block_start(key)));
         bool folds = leaves_segment(&walk->block, key);
         open_block(&walk->block, key, keys);
         for (BackwardPanel *state = scratch.states; folds && state < scratch.states + walk->task.panels; state++)
@@ -262,11 +283,11 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
         settle(walk->backlog);
         if (!walk->block.loaded && !first) continue;
         if (!walk->block.loaded) clear_shares(p, &scratch);
-        exa_await_semaphore(&semaphore, block_start(key));
+        exa_await_semaphore(&semaphore, key_at(walk->task.list, walk->block.keys.end - 1));
         deliver_share(walk, &job->dk_sums, &job->dk_errors, p->head_size, scratch.dk, rest_of_scale(p->scale));
         deliver_share(walk, &job->dv_sums, &job->dv_errors, p->value_size, scratch.dv, 1);
     }
-    pass_keys_below(&semaphore, ALL_KEYS);
+    pass_all_keys(&semaphore);
     close_products(walk->backlog);
     for (int32_t i = 0; i < walk->task.panels && !is_interrupted(job); i++)
         finish_backward_panel(job, &scratch.states[i], &scratch);

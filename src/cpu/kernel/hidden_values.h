@@ -37,7 +37,9 @@ static void add_spoiled_values(const Walk *walk, const Panel *panel, float *out)
                 load_keys(p, &walk->task, value_source(p), loaded_head = kv_head, (Range){key, key + 1}, walk->staging);
                 finite = all_finite_floats(walk->staging, narrow_pitch(p->value_size));
             }
-            if (finite || !is_seen(pair_at(&r, head, panel->first_row + panel->token_of[row], key_at(panel->list, key)))) continue;
+            if (finite ||
+                !is_seen(pair_at(&r, head, panel->first_row + panel->token_of[row], key_at(panel->list, key))))
+                continue;
             for (int64_t column = 0; column < p->value_size; column++)
                 if (!isfinite(walk->staging[column])) out[row * down + column * across] += walk->staging[column];
         }

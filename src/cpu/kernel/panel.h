@@ -17,7 +17,8 @@ typedef struct {
     RandomPair dropout_origins[PANEL_ROWS];
     Range seen_by_any, seen_by_all;
     MaskLines lines;
-    int32_t next_shown; // the mask hides the keys from its walk's block up to this one
+    int32_t next_shown;  // the mask hides the keys from its walk's block up to this one
+    const int32_t *list; // its task's
     int32_t batch, head;
     int32_t first_row, first_token; // within the sequence, and within q
     int32_t heads, tokens, rows;
@@ -60,7 +61,7 @@ static void place_panel(const Problem *p, const Sequence *s, int32_t batch, Pane
     panel->first_row = place.rows.begin, panel->first_token = s->q_start + place.rows.begin;
     panel->heads = length_of(place.heads), panel->tokens = length_of(place.rows);
     panel->rows = panel->heads * panel->tokens;
-    panel->narrow = is_narrow(p, s->queries), panel->started = false;
+    panel->narrow = is_narrow(p, s->queries), panel->started = false, panel->list = NULL;
     panel->position = (int64_t)place.rows.begin + s->offset;
     panel->lines = mask_lines(&p->tile_mask, batch, place.heads, tokens_of(panel)), panel->next_shown = -1;
     place_heads(p, panel);
@@ -78,6 +79,15 @@ static void place_panel(const Problem *p, const Sequence *s, int32_t batch, Pane
 static Matrix panel_matrix(const Panel *panel, const View *view, int32_t head, int32_t column) {
     return matrix_at(view, panel->batch, panel->head + head, panel->first_token, column);
 }
+
+// All rows of a panel that has one head or one token, as in the backward pass.
+static Matrix whole_panel_matrix(const Panel *panel, const View *view) {
+    Matrix matrix = panel_matrix(panel, view, 0, 0);
+    if (panel->heads > 1) matrix.row_stride = view->stride[HEAD] * type_bytes(view->type);
+    return matrix;
+}
+
+static int32_t head_of(const Panel *panel, int32_t row) { return panel->head + row / panel->tokens; }
 
 static void load_panel_rows(const Panel *panel, Source source, float *rows, int64_t pitch) {
     for (int32_t head = 0; head < panel->heads; head++, rows += panel->tokens * pitch)

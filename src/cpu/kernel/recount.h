@@ -6,13 +6,13 @@
 #include "cpu/kernel/softmax.h"
 #include "cpu/kernel/walk.h"
 
-// A backward panel has one head.
 static float *panel_float(const Panel *panel, const View *view, int32_t row) {
-    return float_at(view, panel->batch, panel->head, panel->first_token + row);
+    return float_at(view, panel->batch, head_of(panel, row), panel->first_token + panel->token_of[row]);
 }
 
-static RowRecord *panel_records(const Walk *walk, const Panel *panel) {
-    return first_record(walk->problem, &walk->task.sequence, panel->batch, panel->head) + panel->first_row;
+static RowRecord *panel_record(const Walk *walk, const Panel *panel, int32_t row) {
+    RowRecord *records = first_record(walk->problem, &walk->task.sequence, panel->batch, head_of(panel, row));
+    return records + panel->first_row + panel->token_of[row];
 }
 
 // Before the task's walk, whose block it uses.
@@ -40,7 +40,7 @@ static void recount_panel(const Job *job, Walk *walk, const Panel *panel) {
     }
     for (int32_t row = 0; row < panel->rows; row++) {
         FineLse counted = {rows.row_max[row], (float)log(row_sum[row] + rows.row_sum[row])};
-        panel_records(walk, panel)[row].lse = refine_lse(*panel_float(panel, &p->lse, row), counted, SAME_SCORES_SLACK);
+        panel_record(walk, panel, row)->lse = refine_lse(*panel_float(panel, &p->lse, row), counted, SAME_SCORES_SLACK);
     }
 }
 

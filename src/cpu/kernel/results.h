@@ -45,8 +45,9 @@ static float *partial_at(const Job *job, int32_t batch, int32_t queries, int32_t
 }
 
 static void write_partials(const Job *job, const Task *task, const Results *r) {
+    int32_t first_row = r->first_token - task->sequence.q_start;
     for (int32_t row = 0; row < r->count; row++) {
-        float *partial = partial_at(job, task->batch, task->sequence.queries, r->head, row, task->split);
+        float *partial = partial_at(job, task->batch, task->sequence.queries, r->head, first_row + row, task->split);
         partial[PARTIAL_MAX] = r->row_max[row], partial[PARTIAL_SUM] = r->row_sum[row];
         memcpy(partial + PARTIAL_VALUES, r->sums + row * r->pitch,
                (size_t)narrow_pitch(job->problem.value_size) * sizeof(float));

@@ -67,13 +67,36 @@ static void read_mask(const TileMask *mask, const Panel *panel, Tile *tile) {
     tile->mixed = true;
 }
 
+// A list's keys lie in any tiles of the mask.
+static void gather_mask(const TileMask *mask, const Panel *panel, Tile *tile) {
+    memset(tile->mask_words, 0, sizeof tile->mask_words);
+    for (int32_t pick = tile->keys.begin; pick < tile->keys.end; pick++) {
+        int32_t key = panel->list[pick], token = panel->first_token;
+        uint32_t kept = 0, *words = tile->mask_words[pick % BLOCK_KEYS / 32];
+        for (int32_t head = 0; head < panel->heads; head++) {
+            if (head == 0 || mask->tiles.stride[HEAD])
+                kept = mask_word(mask, mask_tile(mask, panel->batch, panel->head + head, token, key), token, key);
+            words[head] |= (kept >> key % 32 & 1) << pick % 32;
+        }
+    }
+    tile->mixed = true;
+}
+
+static void gather_bias(const View *bias, const Panel *panel, int32_t head, Range picks, float *to) {
+    int64_t row = index_of(bias, panel->batch, panel->head + head, panel->first_token, 0);
+    for (int32_t pick = picks.begin; pick < picks.end; pick++)
+        *to++ = number_at(bias, row + panel->list[pick] * bias->stride[COLUMN]);
+}
+
 // Returns whether any of the bias is above -inf.
 static bool read_bias(const View *bias, const Panel *panel, Tile *tile) {
     bool one_row = panel->heads == 1 && !bias->stride[ROW];
     int32_t keys = length_of(tile->keys), tokens = one_row ? 1 : panel->tokens, rows = tokens * panel->heads;
-    for (int32_t head = 0; head < panel->heads; head++)
-        load_rows(panel_matrix(panel, bias, head, tile->keys.begin), tokens, keys,
-                  tile->bias_rows + (int64_t)head * tokens * BIAS_PITCH, BIAS_PITCH);
+    for (int32_t head = 0; head < panel->heads; head++) {
+        float *to = tile->bias_rows + (int64_t)head * tokens * BIAS_PITCH;
+        if (panel->list) gather_bias(bias, panel, head, tile->keys, to);
+        else load_rows(panel_matrix(panel, bias, head, tile->keys.begin), tokens, keys, to, BIAS_PITCH);
+    }
     Ints shown = {0};
     for (int32_t key = 0; key < keys && !any_lane(shown); key += LANES)
         for (int64_t row = 0; row < rows; row++)
@@ -87,7 +110,8 @@ static bool read_bias(const View *bias, const Panel *panel, Tile *tile) {
 static bool find_tile(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile) {
     tile->keys = intersect(panel->seen_by_any, block->keys);
     tile->mixed = false;
-    if (!is_empty(tile->keys) && present(&p->tile_mask.tiles)) read_mask(&p->tile_mask, panel, tile);
+    if (!is_empty(tile->keys) && present(&p->tile_mask.tiles))
+        (panel->list ? gather_mask : read_mask)(&p->tile_mask, panel, tile);
     return !is_empty(tile->keys) && (!present(&p->bias) || read_bias(&p->bias, panel, tile));
 }
 
@@ -103,8 +127,9 @@ static void cap_scores(float cap, const Panel *panel, Tile *tile) {
 // A distance fits in 32 bits, and is rounded once, whichever panel the row is in.
 static void add_alibi(const Panel *panel, Tile *tile) {
     int64_t position = panel->position;
+    const int32_t *list = panel->list;
     FOR_TILE(panel, tile) {
-        Ints behind = (Ints)((Words)load(panel->token_of + row) + (uint32_t)(position - key));
+        Ints behind = (Ints)((Words)load(panel->token_of + row) + (uint32_t)(position - key_at(list, key)));
         Floats distance = magnitude(__builtin_convertvector(behind, Floats));
         store(tile->scores + at, multiply_add(-load(panel->slopes + row), distance, load(tile->scores + at)));
     }
@@ -218,13 +243,15 @@ static void draw_for_each_row(const Problem *p, const Panel *panel, Tile *tile, 
     for (int32_t key = tile->keys.begin; key < tile->keys.end; key++, factors += PANEL_ROWS)
         for (int32_t row = 0; row < panel->rows; row++) {
             uint32_t token = (uint32_t)(panel->first_row + panel->token_of[row]);
-            factors[row] = dropout_keeps(panel->dropout_origins[row], token, (uint32_t)key, threshold) ? gain : 0;
+            factors[row] =
+                dropout_keeps(panel->dropout_origins[row], token, (uint32_t)key_at(panel->list, key), threshold) ? gain
+                                                                                                                 : 0;
         }
 }
 
 // Sets each dropout factor to the gain or to 0.
 static void draw_dropout(const Problem *p, const Panel *panel, Tile *tile, float gain) {
-    (panel->heads == 1 ? draw_for_one_head : draw_for_each_row)(p, panel, tile, gain);
+    (panel->heads == 1 && !panel->list ? draw_for_one_head : draw_for_each_row)(p, panel, tile, gain);
 }
 
 static void multiply_elements(const Panel *panel, const Tile *tile, float *values, const float *factors) {

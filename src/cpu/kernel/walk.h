@@ -14,6 +14,7 @@ typedef struct {
     Lookahead *ahead;
     Backlog *backlog;
     float *staging; // a panel's rows on their way in or out
+    int32_t *list;  // room for the task's
 } Walk;
 
 static Walk take_walk(const Job *job, Arena *arena) {
@@ -29,12 +30,20 @@ static Walk take_walk(const Job *job, Arena *arena) {
     walk.block.summands_room = take_rows(arena, PAIRED * BLOCK_KEYS, p->backward ? p->head_size : p->value_size);
     walk.block.weights_room = take_floats(arena, p->backward ? MOST_DEFERRED : 1, WEIGHT_WORDS);
     walk.staging = take_rows(arena, PANEL_ROWS, max32(p->head_size, p->value_size));
+    walk.list = take(arena, list_room(p), sizeof(int32_t));
     for (int32_t i = 0; i < job->task_panels; i++) {
         float *q = take_transposed(arena, p->head_size);
         Panel *panel = walk.panels ? &walk.panels[i] : NULL;
         if (panel) panel->q = q, panel->ahead = walk.ahead, panel->backlog = walk.backlog;
     }
     return walk;
+}
+
+static void start_list(Walk *walk) {
+    walk->keys = (Range){0, exa_list_keys(walk->problem, &walk->task, walk->panels->first_row, walk->list)};
+    walk->task.list = walk->list;
+    for (Panel *panel = walk->panels; panel < walk->panels + walk->task.panels; panel++)
+        panel->list = walk->list, panel->seen_by_any = panel->seen_by_all = walk->keys;
 }
 
 // Loads nothing: a panel is started at its first tile, by when its rows have been prefetched.
@@ -46,11 +55,13 @@ static void start_walk(const Job *job, int64_t index, Walk *walk) {
         walk->keys = hull(walk->keys, walk->panels[i].seen_by_any);
     }
     walk->keys = intersect(walk->keys, task->keys);
+    if (is_indexed(walk->problem)) start_list(walk);
 }
 
 // The next key, at or after `from`, that some panel may see, or else the end of the walk's. `from` never falls.
 static int32_t next_key(const Walk *walk, int32_t from) {
     Range rest = {max32(from, walk->keys.begin), walk->keys.end};
+    if (walk->task.list) return rest.begin;
     int32_t next = rest.end;
     for (Panel *panel = walk->panels; panel < walk->panels + walk->task.panels && next > rest.begin; panel++) {
         if (panel->next_shown < rest.begin) {
@@ -66,6 +77,7 @@ static int32_t next_key(const Walk *walk, int32_t from) {
 
 // Likewise for one panel on its own, within `keys`.
 static int32_t next_key_of(const Problem *p, const Panel *panel, int32_t from, Range keys) {
+    if (panel->list) return from;
     return first_shown_key(&p->tile_mask, &panel->lines, (Range){max32(from, keys.begin), keys.end});
 }
 
@@ -105,8 +117,8 @@ static void load_block(Walk *walk) {
 static void expect_next_block(const Walk *walk) {
     const Problem *p = walk->problem;
     Range keys = next_block(walk);
-    if (!walk->block.values_in_keys) expect_source(walk, keys, &p->v, p->value_size);
-    expect_source(walk, keys, &p->k, p->head_size);
+    if (!walk->block.values_in_keys) expect_source(walk, keys, &p->v, p->v_columns);
+    expect_source(walk, keys, &p->k, p->k_columns);
     walk->ahead->lasting = walk->ahead->count;
 }
 
@@ -123,7 +135,7 @@ static const Panel *expect_next_tile(const Walk *walk, const Panel *panel, const
     const Panel *next = wraps ? walk->panels : panel + 1;
     walk->ahead->count = walk->ahead->lasting;
     if (walk->block.keys.end >= panel->seen_by_any.end) expect_panel(panel, result, columns);
-    if (present(bias) && bias->stride[ROW]) {
+    if (present(bias) && bias->stride[ROW] && !panel->list) {
         Range keys = intersect(wraps ? next_block(walk) : walk->block.keys, next->seen_by_any);
         for (int32_t head = 0; head < next->heads && !is_empty(keys); head++)
             expect_rows(walk->ahead, panel_matrix(next, bias, head, keys.begin), next->tokens, length_of(keys));
