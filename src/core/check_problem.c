@@ -222,6 +222,7 @@ exa_status exa_check_problem(Call *call, const exa_problem *problem, const exa_g
     if (p->shares_bounds && !present(&p->page_table)) p->cu_seqlens_k = p->cu_seqlens;
     if (present(&p->mask)) limit_keys(&problem->mask, p);
     if (present(&p->bias)) limit_keys(&problem->bias, p);
+    p->key_block = min32(p->key_block, max32(p->max_keys, 1)); // a longer one names the same keys, with more picks
     // An empty mask or bias leaves no score to act on, and no element that a back end could read.
     if (present(&p->mask) && !has_elements(&problem->mask)) p->mask = (View){0};
     if (present(&p->bias) && !has_elements(&problem->bias)) p->bias = p->d_bias = (View){0};

@@ -25,7 +25,7 @@ int32_t exa_list_keys(const Problem *p, const Task *task, int32_t row, int32_t *
     const Sequence *s = &task->sequence;
     Range seen = keys_of_row(p, s, task->batch, row), picks = intersect(task->keys, (Range){0, longest_walk(p)});
     if (is_empty(seen) || is_empty(picks)) return 0;
-    int32_t count = 0, block = keys_per_index(p);
+    int32_t count = 0, block = p->key_block;
     for (int32_t column = picks.begin / block; column * block < picks.end; column++) {
         int32_t first = first_named_key(p, task->batch, task->kv_head, s->q_start + row, column);
         if (first < 0) continue;

@@ -29,12 +29,8 @@ static inline Range hull(Range a, Range b) {
     return (Range){min32(a.begin, b.begin), max32(a.end, b.end)};
 }
 
-static inline int32_t keys_per_index(const Problem *p) { return min32(p->key_block, p->max_keys); }
-
 // No row meets more keys.
-static inline int32_t longest_walk(const Problem *p) {
-    return is_indexed(p) ? p->index_count * keys_per_index(p) : p->max_keys;
-}
+static inline int32_t longest_walk(const Problem *p) { return is_indexed(p) ? count_picks(p) : p->max_keys; }
 
 // Whether so few rows read each key head that their products run along the head size. A narrow task is one panel, which
 // may span several key heads.
