@@ -115,6 +115,19 @@ static Pair pair_at(const Head *h, const double *q, int64_t i, int64_t j) {
     return pair;
 }
 
+// A key weighs as often as it is named.
+static void count_names(const Head *h, int64_t token, Pair *pairs) {
+    const exa_problem *p = &h->scene->problem;
+    const Recipe *r = &h->scene->recipe;
+    double *times = new_doubles(h->keys.count);
+    for (int64_t n = 0; n < p->key_indices.shape[p->key_indices.rank - 1]; n++) {
+        double index = get(&p->key_indices, AT(h->batch, token, h->head / (r->heads / r->kv_heads), n));
+        if (index >= 0 && index < (double)h->keys.count) times[(int64_t)index]++;
+    }
+    for (int64_t j = 0; j < h->keys.count; j++) pairs[j].score += log(times[j / p->key_block]);
+    free(times);
+}
+
 static double nearest_bfloat16(double x) {
     int exponent = 0;
     double fraction = frexp(x, &exponent);
@@ -148,7 +161,9 @@ static void attend_row(const Head *h, int64_t i, Pair *pairs) {
     Rows row = {h->queries.start + i, 1};
     double *q = gather_input(h, &p->q, &p->q_scale, h->head, row);
     double sink = p->sinks.type ? get(&p->sinks, AT(0, 0, 0, h->head)) : -INFINITY, largest = sink;
-    for (int64_t j = 0; j < h->keys.count; j++) pairs[j] = pair_at(h, q, i, j), largest = fmax(largest, pairs[j].score);
+    for (int64_t j = 0; j < h->keys.count; j++) pairs[j] = pair_at(h, q, i, j);
+    if (p->key_indices.type) count_names(h, row.start, pairs);
+    for (int64_t j = 0; j < h->keys.count; j++) largest = fmax(largest, pairs[j].score);
     if (largest > -INFINITY) {
         double sum = exp(sink - largest);
         for (int64_t j = 0; j < h->keys.count; j++) sum += exp(pairs[j].score - largest);

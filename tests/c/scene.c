@@ -176,7 +176,8 @@ static void add_score_options(Scene *s) {
     }
     if (has(s, BIAS)) {
         p->bias = broadcasting(s, any_float(), 4, score_shape(s).i, false);
-        s->gradients.d_bias = new_tensor(any_float(), spacing(s), p->bias.rank, p->bias.shape);
+        if (!has(s, KEY_INDICES))
+            s->gradients.d_bias = new_tensor(any_float(), spacing(s), p->bias.rank, p->bias.shape);
         for (int64_t n = 0, count = count_elements(&p->bias); n < count; n++)
             set(&p->bias, nth_index(&p->bias, n), one_in(16) ? -INFINITY : uniform(-2, 2));
     }
@@ -185,6 +186,20 @@ static void add_score_options(Scene *s) {
         if (one_in(2)) p->device_seed = TENSOR(EXA_INT64, DENSE, 1);
         fill_uniform(&p->device_seed, -1e9, 1e9);
     }
+}
+
+// With repeats and holes. Every index lies below the longest sequence's keys, whatever else limits them.
+static void add_key_indices(Scene *s) {
+    const Recipe *r = &s->recipe;
+    exa_problem *p = &s->problem;
+    int64_t keys = 0;
+    for (int64_t n = 0; n < r->batch; n++) keys = max64(keys, key_rows(s, n).count);
+    p->key_block = ONE_OF(1, 1, 1, 3, 64);
+    int64_t blocks = ceil_div(keys, p->key_block), count = between(blocks / 4, blocks + 2);
+    int64_t shape[] = {one_in(4) ? 1 : r->batch, r->queries, one_in(3) ? 1 : r->kv_heads, count};
+    p->key_indices = batched(s, any_integer(), 4, shape);
+    for (int64_t n = 0, end = count_elements(&p->key_indices); n < end; n++)
+        set(&p->key_indices, nth_index(&p->key_indices, n), (double)(one_in(8) ? -1 : between(-1, blocks - 1)));
 }
 
 static void fill_rows(const Scene *s, const exa_tensor *t, Rows (*used)(const Scene *, int64_t), int64_t heads) {
@@ -204,6 +219,7 @@ void make_scene(Scene *s, Recipe r) {
     add_positions(s);
     add_mask(s);
     add_score_options(s);
+    if (has(s, KEY_INDICES)) add_key_indices(s);
 
     int32_t result = has(s, FLOAT32_RESULTS) ? EXA_FLOAT32 : r.type;
     p->q = rows_tensor(s, r.type, r.queries, r.heads, r.head_size);

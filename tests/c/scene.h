@@ -27,6 +27,7 @@ enum {
     FLOAT32_RESULTS = 1 << 19,
     OPTION_COUNT = 20,
     EVERY_OPTION = (1 << OPTION_COUNT) - 1,
+    KEY_INDICES = 1 << OPTION_COUNT, // apart, as it takes the bias's gradient away
 };
 
 // In a packed scene, `queries` and `keys` count the tokens of all sequences.

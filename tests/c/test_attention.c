@@ -62,10 +62,24 @@ static void test_long_and_wide(void) {
     check_recipe((Recipe){EXA_FLOAT16, 300, 2, 1, 700, 700, 8, 8, PACKED | CAUSAL});
 }
 
+static void test_key_indices(void) {
+    for (int n = 0; n < count_cases(80); n++) {
+        Recipe r = {.type = has_pairs ? EXA_BFLOAT16 : (int32_t)ONE_OF(EXA_FLOAT32, EXA_FLOAT16, EXA_BFLOAT16)};
+        r.batch = between(1, 3), r.kv_heads = between(1, 2), r.heads = r.kv_heads * ONE_OF(1, 2, 7, 17, 70);
+        r.queries = between(1, 1 + 140 / r.heads), r.keys = random_length();
+        // With few keys and fewer columns, all of dQ can cancel, and leave nothing to measure rounded weights by.
+        r.head_size = between(8, 40), r.value_size = one_in(3) ? between(1, 40) : r.head_size;
+        r.options = random_options() | KEY_INDICES;
+        check_recipe(r);
+    }
+    check_recipe((Recipe){EXA_BFLOAT16, 1, 2, 1, 2, 70000, 32, 32, KEY_INDICES | SINKS});
+}
+
 // Whatever has elements is still written, with zeros.
 static void test_empty_problems(void) {
-    static const uint32_t options[] = {0,    CAUSAL | SINKS | BIAS, PACKED | SINKS,
-                                       MASK, BLOCK_MASK | PACKED,   EVERY_OPTION};
+    static const uint32_t options[] = {0,           CAUSAL | SINKS | BIAS, PACKED | SINKS,
+                                       MASK,        BLOCK_MASK | PACKED,   EVERY_OPTION,
+                                       KEY_INDICES, KEY_INDICES | PACKED};
     for (size_t n = 0; n < COUNT(options); n++)
         for (int empty = 1; empty < 32; empty++) {
             int64_t kv_heads = empty & 2 ? 0 : 2, heads = empty & 4 ? 0 : 2 * kv_heads;
@@ -119,5 +133,6 @@ int main(void) {
     test_empty_problems();
     test_extreme_positions();
     test_strides_past_32_bits();
+    test_key_indices();
     return 0;
 }

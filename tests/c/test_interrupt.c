@@ -46,6 +46,7 @@ int main(void) {
         {EXA_BFLOAT16, 1, 2, 1, 700, 700, 16, 16, CAUSAL | SINKS},
         {EXA_FLOAT32, 1, 2, 1, 300, 400, 16, 16, BIAS},
         {EXA_FLOAT32, 1, 4, 2, 1, 6000, 32, 32, 0},
+        {EXA_FLOAT32, 1, 4, 1, 100, 600, 16, 16, KEY_INDICES},
     };
     EXPECT(sigaction(SIGALRM, &(struct sigaction){.sa_handler = ring}, NULL) == 0);
     for (size_t n = 0; n < COUNT(recipes); n++) {

@@ -48,6 +48,8 @@ static const Recipe recipes[] = {
     {EXA_FLOAT32, 1, 1, 1, 3000, 20, 16, 16, D_LSE},
     {EXA_BFLOAT16, 5, 4, 2, 700, 800, 16, 16, PACKED | DROPOUT | SOFTCAP | BIAS | FLOAT32_RESULTS},
     {EXA_FLOAT16, 3, 2, 2, 400, 400, 16, 16, BLOCK_MASK | ALIBI | KV_LENGTHS | FLOAT32_RESULTS},
+    {EXA_BFLOAT16, 1, 20, 1, 60, 500, 32, 32, KEY_INDICES | SINKS | FLOAT32_RESULTS},
+    {EXA_FLOAT32, 2, 4, 2, 1, 6000, 64, 64, KEY_INDICES},
 };
 
 static void test_own_threads_start_only_when_needed(void) {

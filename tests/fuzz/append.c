@@ -28,7 +28,7 @@ static bool has_a_token(const void *arguments, const int64_t index[EXA_MAX_RANK]
 }
 
 static exa_tensor new_scales(const exa_tensor *cache, bool computed, Batch pool, int64_t page_size, int64_t heads) {
-    bool is_given = is_eight_bit(cache->type) ? computed || !one_in(4) : errs();
+    bool is_given = is_eight_bit(cache->type) ? computed || cache->type == EXA_INT8 || !one_in(4) : errs();
     if (!is_given) return (exa_tensor){0};
     if (computed && !errs()) return new_output(EXA_FLOAT32, rows_shape(pool, page_size, heads, 1));
     return new_input(EXA_FLOAT32, scales_shape(pool, page_size, heads));
@@ -39,6 +39,15 @@ static void add_rotation(exa_cache_update *u, Shape tokens, int64_t head_size) {
     u->cos = new_input(any_float(), SHAPE(angles, pairs)), u->sin = new_input(any_float(), SHAPE(angles, pairs));
     u->positions = new_integers(broadcasting(tokens), 0, angles - 1);
     u->interleaved = one_in(2);
+}
+
+// No two tokens may have one slot.
+static void skip_repeats(const exa_tensor *slots) {
+    int64_t count = count_elements(slots);
+    if (count > 64) note_mistake();
+    for (int64_t n = 1; n < min64(count, 64); n++)
+        for (int64_t earlier = 0; earlier < n; earlier++)
+            if (get_integer(slots, n) == get_integer(slots, earlier)) set_integer(slots, n, -1);
 }
 
 static int64_t any_size(void) { return or_vast(one_in(6) ? between(250, 600) : between(1, 40)); }
@@ -59,6 +68,7 @@ void fuzz_append(void) {
     u->k_scale = new_scales(&u->k_cache, u->compute_scales, pool, page_size, heads);
     u->v_scale = new_scales(&u->v_cache, u->compute_scales, pool, page_size, heads);
     u->slots = new_integers(batched(batch, SHAPE(tokens)), -1, pool.batch * page_size - 1);
+    if (!errs()) skip_repeats(&u->slots);
     if (head_size > 1 && one_in(2)) add_rotation(u, batched(batch, SHAPE(tokens)), head_size);
     else u->interleaved = errs();
 

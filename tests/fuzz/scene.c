@@ -103,9 +103,37 @@ static int32_t cache_type(const Scene *s) {
     return s->type == EXA_FLOAT32 && one_in(2) ? any_float() : any_8_bits();
 }
 
-static exa_tensor new_scales(const exa_tensor *owner, Batch batch, int64_t rows, int64_t heads) {
-    bool is_given = is_eight_bit(owner->type) ? !one_in(4) : errs() && one_in(4);
-    return is_given ? new_input(EXA_FLOAT32, scales_shape(batch, rows, heads)) : (exa_tensor){0};
+// `columns` is 1 where scales do not run along a row.
+static exa_tensor new_scales(const exa_tensor *owner, Batch batch, int64_t rows, int64_t heads, int64_t columns) {
+    bool is_given = is_eight_bit(owner->type) ? owner->type == EXA_INT8 || !one_in(4) : errs() && one_in(4);
+    if (!is_given) return (exa_tensor){0};
+    Shape shape = scales_shape(batch, rows, heads);
+    if ((columns == 1 && !errs()) || one_in(2)) return new_input(EXA_FLOAT32, shape);
+    if (shape.rank) shape.axes[shape.rank - 1] = ceil_div(columns, errs() ? 8 : ONE_OF(16, 32, 128));
+    return new_input(one_in(3) ? EXA_FLOAT8_E8M0 : any_float(), shape);
+}
+
+static void add_cache(const Scene *s, Batch batch, int64_t rows, int64_t size, exa_tensor *own, exa_tensor *scales,
+                      exa_tensor *tail) {
+    int32_t type = cache_type(s);
+    bool has_tail = size > 16 && (is_eight_bit(type) ? one_in(3) : errs());
+    int64_t columns = has_tail ? within(1, (size - 1) / 16) * 16 - errs() : size;
+    *own = new_input(type, rows_shape(batch, rows, s->kv_heads, columns));
+    *scales = new_scales(own, batch, rows, s->kv_heads, columns);
+    if (has_tail) *tail = new_input(s->type, rows_shape(batch, rows, s->kv_heads, size - columns));
+}
+
+// As in latent attention.
+static void cut_values_from_keys(Scene *s) {
+    exa_problem *p = &s->problem;
+    int32_t last = p->k.rank - 1;
+    int64_t own = p->k.shape[last], block = 16;
+    p->v = p->k, p->v_scale = p->k_scale, p->v.shape[last] = min64(s->value_size, own);
+    if (s->value_size > own) p->v_tail = p->k_tail, p->v_tail.shape[last] = s->value_size - own;
+    int64_t *blocks = &p->v_scale.shape[max32(p->v_scale.rank - 1, 0)];
+    if (*blocks <= 1) return;
+    while (ceil_div(own, block) > *blocks) block *= 2;
+    *blocks = ceil_div(p->v.shape[last], block);
 }
 
 static void add_inputs(Scene *s) {
@@ -113,7 +141,7 @@ static void add_inputs(Scene *s) {
     bool has_8_bit_queries = s->is_served && s->type == EXA_BFLOAT16 && one_in(4);
     p->q =
         new_input(has_8_bit_queries ? any_8_bits() : s->type, rows_shape(s->batch, s->queries, s->heads, s->head_size));
-    p->q_scale = new_scales(&p->q, s->batch, s->queries, s->heads);
+    p->q_scale = new_scales(&p->q, s->batch, s->queries, s->heads, 1);
 
     Batch cache = s->batch;
     int64_t rows = s->page_size ? s->page_size : s->keys;
@@ -121,15 +149,23 @@ static void add_inputs(Scene *s) {
         cache.packed = false, cache.batch = max64(or_vast(within(1, s->keys / s->page_size + 1)), 1);
         add_page_table(s, cache.batch);
     }
-    p->k = new_input(cache_type(s), rows_shape(cache, rows, s->kv_heads, s->head_size));
-    p->k_scale = new_scales(&p->k, cache, rows, s->kv_heads);
-    if (count_elements(&p->k) && p->k.has_strides && !has_erred() && s->value_size <= s->head_size && one_in(3)) {
-        p->v = p->k, p->v_scale = p->k_scale; // as in latent attention
-        p->v.shape[p->v.rank - 1] = s->value_size;
-        return;
-    }
-    p->v = new_input(cache_type(s), rows_shape(cache, rows, s->kv_heads, s->value_size));
-    p->v_scale = new_scales(&p->v, cache, rows, s->kv_heads);
+    add_cache(s, cache, rows, s->head_size, &p->k, &p->k_scale, &p->k_tail);
+    if (count_elements(&p->k) && p->k.has_strides && !has_erred() && s->value_size <= s->head_size && one_in(3))
+        cut_values_from_keys(s);
+    else add_cache(s, cache, rows, s->value_size, &p->v, &p->v_scale, &p->v_tail);
+}
+
+static void add_key_indices(Scene *s) {
+    exa_problem *p = &s->problem;
+    p->key_block = errs() ? extreme_integer() : ONE_OF(0, 1, 1, 3, 64, 1 << 20);
+    int64_t blocks = ceil_div(min64(s->longest, s->keys), clamp(p->key_block, 1, INT32_MAX));
+    Batch batch = s->batch;
+    if (one_in(4)) batch.batch = 1;
+    Shape shape = SHAPE(s->queries, one_in(3) ? 1 : s->kv_heads, or_vast(between(0, min64(blocks, 300) + 2)));
+    p->key_indices = new_input(any_integer(), batched(batch, shape));
+    for (int64_t n = 0; n < count_elements(&p->key_indices); n++)
+        set_integer(&p->key_indices, n, (int64_t)(noise() % (uint64_t)(max64(blocks, 0) + 1)) - 1);
+    may_spoil_entry(&p->key_indices, -1, blocks - 1);
 }
 
 static int64_t any_offset(const Scene *s) {
@@ -146,6 +182,15 @@ static exa_tensor new_key_limits(const Scene *s, int64_t least, int64_t most) {
     return limits;
 }
 
+// Under kv_lengths alone, such a sequence is taken for one that is padded on the right, and refused.
+static bool has_square_sequence(const Scene *s) {
+    const exa_problem *p = &s->problem;
+    const exa_tensor *key_bounds = p->cu_seqlens_k.type || s->page_size ? &p->cu_seqlens_k : &p->cu_seqlens;
+    for (int64_t n = 0; n < count_elements(&p->kv_lengths); n++)
+        if (allotted_rows(&p->cu_seqlens, n, s->queries) == allotted_rows(key_bounds, n, s->keys)) return true;
+    return false;
+}
+
 static void add_positions(Scene *s) {
     exa_problem *p = &s->problem;
     p->causal = one_in(3), p->has_window = one_in(5);
@@ -157,7 +202,7 @@ static void add_positions(Scene *s) {
             set_integer(&p->sequence_offsets, n, any_offset(s));
         may_spoil_entry(&p->sequence_offsets, 1 - EXA_MAX_LENGTH, EXA_MAX_LENGTH - 1);
     }
-    bool needs_anchor = p->q_lengths.type && !p->kv_lengths.type;
+    bool needs_anchor = p->q_lengths.type ? !p->kv_lengths.type : has_square_sequence(s);
     p->has_offset = (!p->sequence_offsets.type && (needs_anchor || one_in(8))) != errs();
     if (p->has_offset) p->offset = errs() ? extreme_integer() : any_offset(s);
     if (one_in(8)) p->key_start = new_key_limits(s, -3, s->longest / 2);
@@ -210,6 +255,7 @@ void make_scene(Scene *s) {
     add_inputs(s);
     add_positions(s);
     add_score_options(s);
+    if (one_in(5)) add_key_indices(s);
     p->out = new_output(result_type(s), out_shape(s));
     if (!s->is_served || one_in(2)) p->lse = new_output(EXA_FLOAT32, lse_shape(s));
 }
@@ -221,7 +267,7 @@ exa_gradients make_gradients(const Scene *s) {
     g.dq = new_output(result_type(s), rows_shape(s->batch, s->queries, s->heads, s->head_size));
     g.dk = new_output(result_type(s), rows_shape(s->batch, s->keys, s->kv_heads, s->head_size));
     g.dv = new_output(result_type(s), rows_shape(s->batch, s->keys, s->kv_heads, s->value_size));
-    if (p->bias.type ? !one_in(4) : errs()) g.d_bias = new_output(any_float(), s->bias_shape);
+    if (p->bias.type && !p->key_indices.type ? !one_in(4) : errs()) g.d_bias = new_output(any_float(), s->bias_shape);
     if (p->sinks.type ? !one_in(4) : errs()) g.d_sinks = new_output(any_float(), SHAPE(s->heads));
     return g;
 }

@@ -103,7 +103,7 @@ static void give_memory(exa_tensor *t, Spacing spacing) {
 static void spoil_description(exa_tensor *t) {
     int64_t *size = &t->shape[between(0, max32(t->rank - 1, 0))];
     switch (between(0, 5)) {
-    case 0: t->type = (int32_t)between(-1, EXA_INT8 + 1); break;
+    case 0: t->type = (int32_t)between(-1, EXA_FLOAT8_E8M0 + 1); break;
     case 1: t->rank = one_in(4) ? PICK(int32_t, INT32_MIN, INT32_MAX) : (int32_t)between(-1, EXA_MAX_RANK + 1); break;
     case 2: t->device = PICK(int32_t, -1, EXA_CUDA(0), INT32_MIN, INT32_MAX); break;
     case 3: *size = extreme_integer(); break;
