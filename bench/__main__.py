@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import exattn
-from bench import cells, decoding, eight_bits, lengths, models, packed_llama, races, reports, swin, traffic
+from bench import cells, decoding, eight_bits, lengths, models, packed_llama, races, reports, sparse, swin, traffic
 from bench.machine import Cpu, Gpu
 
 RACES = {
@@ -30,6 +30,8 @@ REPORTS = {
     "accuracy": reports.accuracy,
     "host": reports.host,
     "decode": decoding.report,
+    "latent": decoding.latent_caches,
+    "sparse": sparse.report,
     "quantize": eight_bits.report,
     "transformers": models.llama,
     "length": lengths.report,

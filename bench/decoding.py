@@ -20,6 +20,7 @@ SHAPES = {
         (batch, keys, 32, 8, 128) for batch, keys in ((1, 4096), (1, 131072), (16, 8192), (128, 2048), (64, 32768))
     ],
 }
+LATENT_SHAPES = {"cpu": (2, 4096), "cuda": (64, 8192)}  # batch, keys
 PAGE = 16
 Cache = list[Tensor]
 
@@ -119,16 +120,32 @@ def unaligned_caches(machine: Machine, rounds: int) -> None:
         compare(machine, rounds, f"b{batch} q{queries} n{keys}", calls)
 
 
+def in_656_bytes(pool: Tensor) -> dict[str, Tensor]:
+    """Views of vLLM's latent rows: 512 e4m3, a float32 scale for each 128 of those, and 64 rotary columns."""
+    codes, scales = exattn.quantize(pool[..., 0, :512].unflatten(-1, (4, 128)), torch.float8_e4m3fn)
+    parts = (codes, scales, pool[..., 512:].contiguous())
+    rows = torch.cat([part.flatten(2).view(torch.uint8) for part in parts], -1)[:, :, None]
+    k, scale = rows[..., :512].view(codes.dtype), rows[..., 512:528].view(scales.dtype)
+    return {"k": k, "v": k, "k_scale": scale, "v_scale": scale, "k_tail": rows[..., 528:].view(pool.dtype)}
+
+
 def latent_caches(machine: Machine, rounds: int) -> None:
-    batch, keys = (2, 4096) if machine.device == "cpu" else (64, 8192)
+    batch, keys = LATENT_SHAPES[machine.device]
     pool, table = machine.normal(batch * keys // 64, 64, 1, 576), shuffled_table(machine, batch, keys, 64)
+    common = {"page_table": table, "kv_lengths": lengths(machine, *[keys] * batch)}
 
-    def call(heads: int, k: Tensor) -> tuple[int, dict[str, Any]]:
-        cache = {"k": k, "v": k[..., :512], "page_table": table, "kv_lengths": lengths(machine, *[keys] * batch)}
-        return k.nbytes, cache | {"q": machine.normal(batch, 1, heads, 576)}
+    def call(heads: int, cache: dict[str, Tensor]) -> tuple[int, dict[str, Any]]:
+        size = sum(t.nbytes for name, t in cache.items() if name.startswith("k"))
+        return size, cache | common | {"q": machine.normal(batch, 1, heads, 576)}
 
-    calls = {"16 heads": call(16, pool), "16 heads, e4m3": call(16, pool.to(torch.float8_e4m3fn))}
-    compare(machine, rounds, f"latent b{batch} n{keys}", calls | {"128 heads": call(128, pool)})
+    wide, narrow = ({"k": k, "v": k[..., :512]} for k in (pool, pool.to(torch.float8_e4m3fn)))
+    calls = {
+        "16 heads": call(16, wide),
+        "16 heads, e4m3": call(16, narrow),
+        "16 heads, e4m3, scales, tail": call(16, in_656_bytes(pool)),
+        "128 heads": call(128, wide),
+    }
+    compare(machine, rounds, f"latent b{batch} n{keys}", calls)
 
 
 def mixed_batches(machine: Machine, rounds: int) -> None:
@@ -162,5 +179,5 @@ def invariance(machine: Machine, rounds: int) -> None:
 
 def report(machine: Machine, rounds: int) -> None:
     """What no peer offers. Each line ends with its speed over that of the first line under its title."""
-    for part in (narrow_caches, prefills, unaligned_caches, latent_caches, mixed_batches, invariance):
+    for part in (narrow_caches, prefills, unaligned_caches, mixed_batches, invariance):
         part(machine, rounds)

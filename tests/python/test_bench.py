@@ -11,7 +11,7 @@ import exattn
 
 sys.path.append(str(Path(__file__).parents[2]))
 from bench import __main__ as bench
-from bench import cells, lengths, machine, packed_llama, reports, swin, traffic
+from bench import cells, decoding, lengths, machine, packed_llama, reports, sparse, swin, traffic
 
 pytestmark = [pytest.mark.unguarded]
 
@@ -39,6 +39,23 @@ def test_a_run_is_saved_and_drawn(monkeypatch, tmp_path, capsys):
     drawn = {path.stem: path.read_text() for path in (tmp_path / "charts").iterdir()}
     assert drawn.keys() == {"forward", "length-time", "length-memory"}
     assert "d32 causal n256 h2/1" in drawn["forward"]
+
+
+def test_latent_and_sparse_calls_are_timed(monkeypatch, capsys):
+    monkeypatch.setitem(decoding.LATENT_SHAPES, "cpu", (1, 128))
+    monkeypatch.setitem(sparse.SHAPES, "cpu", (3, 20, 100, 4))
+    monkeypatch.setattr(machine.Cpu, "bandwidth", 1e9)
+    assert run(monkeypatch, bench.main, "latent", "sparse", "--device=cpu", "--rounds=1") == 0
+    assert "backward q3" in capsys.readouterr().out
+
+
+def test_the_656_bytes_stand_for_their_rows():
+    q, pool = torch.randn(2, 1, 4, 576).bfloat16(), torch.randn(2, 64, 1, 576).bfloat16()
+    cache = decoding.in_656_bytes(pool)
+    assert cache["k"].stride(1) == 656
+    torch.testing.assert_close(
+        exattn.attention(q, **cache), exattn.attention(q, pool, pool[..., :512]), atol=0.05, rtol=0
+    )
 
 
 @pytest.fixture
