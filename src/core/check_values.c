@@ -1,7 +1,7 @@
 // The contents of offsets, lengths, indices, slots, and page and tile tables, read on the host before a call writes.
 #include "core/check.h"
 
-#include "core/indices.h"
+#include "core/faults.h"
 
 #include <inttypes.h>
 #include <stdio.h>

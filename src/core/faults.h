@@ -89,12 +89,6 @@ SHARED Fault judge_page(const Problem *p, int32_t index, int32_t entry) {
     return judge_value(BAD_PAGE, index, entry, integer_at(&p->page_table, index, entry), 0, p->pages - 1);
 }
 
-SHARED int64_t index_at(const Problem *p, int32_t batch, int32_t key_head, int32_t token, int32_t n) {
-    const View *view = &p->key_indices;
-    int64_t at = index_of(view, batch, key_head, token, n);
-    return view->type == EXA_INT64 ? ((const int64_t *)view->data)[at] : ((const int32_t *)view->data)[at];
-}
-
 SHARED Fault judge_index(const Problem *p, int32_t batch, int32_t key_head, int32_t token, int32_t n) {
     return judge_value(BAD_INDEX, token, n, index_at(p, batch, key_head, token, n), -1,
                        ceil_div(p->max_keys, p->key_block) - 1);

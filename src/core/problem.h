@@ -72,8 +72,9 @@ typedef struct {
     View d_bias;             // summed over each axis on which `d_bias_shape` is 1
     int32_t d_bias_shape[4]; // in a packed call COLUMN may be longer than any sequence
 
-    View key_indices; // (BATCH, HEAD: key head, ROW: token of q, COLUMN); see indices.h
+    View key_indices; // (BATCH, HEAD: key head, ROW: token of q, COLUMN)
     int32_t index_count, key_block;
+    uint32_t *bad_index; // on a GPU, in the call's Report
     View k_tail, v_tail;          // the columns that follow those of k and v
     int32_t k_columns, v_columns; // of k and v themselves
 

@@ -9,7 +9,7 @@
 #include <float.h>
 
 #include "core/dropout.h"
-#include "core/indices.h"
+#include "core/visible.h"
 
 // Every condition around a team's exchanges goes through this. A compiler that doubts whether a warp stays together
 // here doubts it in the whole kernel, and gives up its uniform registers.

@@ -1,5 +1,5 @@
-// What a row sees: its keys under the window, key ranges and masks, and where those lie in a cache. Rows and keys count
-// from the start of their sequence.
+// What a row sees: its keys under the window, key ranges, indices and masks, and where those lie in a cache. Rows and
+// keys count from the start of their sequence.
 #ifndef EXA_CORE_VISIBLE_H
 #define EXA_CORE_VISIBLE_H
 
@@ -54,15 +54,20 @@ SHARED Sequence sequence_at(const Problem *p, int32_t index) {
     return s;
 }
 
+// The last of some sequences, of which there is one, that starts at or before a token.
+SHARED int32_t sequence_at_offset(const View *offsets, Range among, int32_t token) {
+    while (among.end - among.begin > 1) {
+        int32_t middle = among.begin + (among.end - among.begin) / 2;
+        if (integer_at(offsets, middle, 0) <= token) among.begin = middle;
+        else among.end = middle;
+    }
+    return among.begin;
+}
+
 // The sequence that a token would belong to. There is one.
 SHARED int32_t sequence_of_token(const Problem *p, bool of_keys, int32_t batch, int32_t token) {
-    const View *offsets = of_keys ? &p->cu_seqlens_k : &p->cu_seqlens;
-    for (int32_t high = p->packed ? p->batch - 1 : batch; batch < high;) {
-        int32_t middle = high - (high - batch) / 2;
-        if (integer_at(offsets, middle, 0) <= token) batch = middle;
-        else high = middle - 1;
-    }
-    return batch;
+    Range all = {0, p->batch};
+    return p->packed ? sequence_at_offset(of_keys ? &p->cu_seqlens_k : &p->cu_seqlens, all, token) : batch;
 }
 
 SHARED Range intersect(Range a, Range b) {
@@ -103,6 +108,42 @@ SHARED Range keys_of_row(const Problem *p, const Sequence *s, int32_t batch, int
     if (present(&p->key_end))
         keys.end = min32(keys.end, clamp(integer_at(&p->key_end, batch, s->q_start + row), 0, s->keys));
     return keys;
+}
+
+// The keys that a row names by `key_indices`. Each index stands for `key_block` picks, which are walked like the keys
+// of other calls. The heads of a group share theirs.
+
+SHARED int64_t index_at(const Problem *p, int32_t batch, int32_t key_head, int32_t token, int32_t n) {
+    const View *view = &p->key_indices;
+    int64_t at = index_of(view, batch, key_head, token, n);
+    return view->type == EXA_INT64 ? ((const int64_t *)view->data)[at] : ((const int32_t *)view->data)[at];
+}
+
+SHARED bool is_indexed(const Problem *p) { return present(&p->key_indices); }
+
+SHARED int32_t count_picks(const Problem *p) { return p->index_count * p->key_block; }
+
+// The first key of a row's n-th index, or -1. A GPU reports a bad index here.
+SHARED int32_t first_named_key(const Problem *p, int32_t batch, int32_t key_head, int32_t token, int32_t n) {
+    int64_t index = index_at(p, batch, key_head, token, n);
+    if ((uint64_t)index < (uint64_t)p->max_keys && index * p->key_block < p->max_keys)
+        return (int32_t)index * p->key_block;
+    if (index != -1 && p->bad_index) *p->bad_index = 1;
+    return -1;
+}
+
+// The key of a row's pick, or -1 if it names none of those in `seen`. Any pick may be asked for.
+SHARED int32_t picked_key(const Problem *p, int32_t batch, int32_t key_head, int32_t token, Range seen, int32_t pick) {
+    if (pick >= count_picks(p)) return -1;
+    int32_t n = p->key_block == 1 ? pick : (int32_t)((uint32_t)pick / (uint32_t)p->key_block);
+    int32_t first = first_named_key(p, batch, key_head, token, n), key = first + (pick - n * p->key_block);
+    return first >= 0 && covers(seen, key, 1) ? key : -1;
+}
+
+SHARED int32_t times_picked(const Problem *p, int32_t batch, int32_t key_head, int32_t token, int32_t key) {
+    int32_t times = 0, index = key / p->key_block;
+    for (int32_t n = 0; n < p->index_count; n++) times += index_at(p, batch, key_head, token, n) == index;
+    return times;
 }
 
 // Reading a tiled mask. `token` is a row of q: in a packed call, q_start + row.
@@ -176,17 +217,13 @@ SHARED bool is_blockwise(const Problem *p, bool of_values) {
 
 SHARED bool has_blockwise_rows(const Problem *p) { return is_blockwise(p, false) || is_blockwise(p, true); }
 
-SHARED float scale_of_bits(int32_t type, uint32_t bits) {
-    if (type == EXA_FLOAT8_E8M0) return bits == 0xFF ? NAN : float_of(bits ? bits << 23 : 1U << 22);
-    return type == EXA_FLOAT16 ? float_of_half(bits) : float_of(type == EXA_BFLOAT16 ? bits << 16 : bits);
-}
+SHARED float power_of_e8m0(uint32_t bits) { return bits == 0xFF ? NAN : float_of(bits ? bits << 23 : 1U << 22); }
 
 SHARED float scale_of_column(const Scales *scales, int32_t head, Place place, int32_t column) {
     const View *view = &scales->view;
     if (!present(view)) return 1;
     int64_t index = index_of(view, place.batch, head, place.row >> scales->shift, column >> scales->column_shift);
-    return view->type == EXA_FLOAT8_E8M0 ? scale_of_bits(view->type, ((const uint8_t *)view->data)[index])
-                                         : number_at(view, index);
+    return view->type == EXA_FLOAT8_E8M0 ? power_of_e8m0(((const uint8_t *)view->data)[index]) : number_at(view, index);
 }
 
 // What an element of k or v stands for.

@@ -1,10 +1,12 @@
 #include "cuda/attend.h"
 
+#include "cuda/chunks.h"
 #include "cuda/plan.h"
 #include "cuda/reports.h"
+#include "cuda/staged_keys.h"
 #include "cuda/tensor_map.h"
 
-enum { COMBINING_CTAS = 8 }; // on an SM
+enum { COMBINING_CTAS = 8, STAGING_CTAS = 4 }; // on an SM
 
 // Under packed GQA, a box has as many heads as always lie together in a tile.
 static Box box_of_queries(const Variant *variant, int32_t pack) {
@@ -37,6 +39,7 @@ static exa_status prepare_sweep(const Gpu *gpu, const Plan *plan, const Sweep *s
     if (!variant) return EXA_OK;
     Pass pass = variant->pass;
     a->params = plan->params, a->params.schedule = sweep->schedule, a->params.partials = sweep->partials;
+    if (sweep->schedule.takes_staged) exa_read_staged_keys(&plan->staged, &a->params.problem);
     TRY(exa_load_variant(gpu, variant));
     if (!family_of(variant)->takes_maps) return EXA_OK;
     TRY(encode_inputs(a, variant));
@@ -68,7 +71,7 @@ static exa_status launch_copies(Stream stream, const Copies *copies) {
 // A decoding kernel plans for itself, and the combine kernel then looks for bad lengths.
 static bool needs_preparation(const Plan *plan) {
     const Params *params = &plan->params;
-    return (has_lists(&params->problem) && (plan->sweeps[0].variant || params->short_rows)) ||
+    return (has_lists(&params->problem) && (plan->sweeps[0].variant || params->short_rows || plan->of_chunks)) ||
            has_unused_rows(&params->problem) || plan->key_span_words || present(&params->mask_spans);
 }
 
@@ -76,10 +79,12 @@ static exa_status launch_preparation(Stream stream, const Problem *given, const 
     const Params *params = &plan->params;
     const Problem *p = &params->problem;
     const int32_t *spans = plan->span_shape;
+    const Sweep *second = p->backward ? &plan->sweeps[1] : &plan->staged_sweep; // a decoding kernel plans for itself
     Preparation job = {*p,
                        *p,
-                       {plan->sweeps[0].schedule, plan->sweeps[1].schedule},
-                       {plan->sweeps[0].partials.count, plan->sweeps[1].partials.count},
+                       plan->staged,
+                       {plan->sweeps[0].schedule, second->schedule},
+                       {plan->sweeps[0].partials.count, second->partials.count},
                        params->mask_spans,
                        {spans[BATCH], spans[HEAD], spans[ROW]},
                        params->row_blocks.key_spans,
@@ -102,6 +107,11 @@ static exa_status launch_preparations(Stream stream, const Problem *given, const
     else TRY(exa_launch_support(stream, SIFT_BIAS, ceil_div(32 * mask_tile_count(cut), SUPPORT_THREADS), cut));
     if (needs_preparation(plan)) TRY(launch_preparation(stream, given, plan));
     else if (counters && !p->backward) TRY(exa_launch_support(stream, CLEAR_COUNTER, 1, (const void *)&counters));
+    if (plan->staged.rows) {
+        int64_t ctas = min64(exa_striding_ctas(stream.gpu, (int64_t)32 * plan->staged.rows),
+                             (int64_t)STAGING_CTAS * stream.gpu->sms);
+        TRY(exa_launch_support(stream, STAGE_KEYS, ctas, &(KeyStaging){*p, plan->staged}));
+    }
     if (!params->row_blocks.rows) return EXA_OK;
     SupportKernel fill = p->type == EXA_FLOAT32  ? PREPROCESS_FLOAT32
                          : present(&p->out_rest) ? PREPROCESS_WITH_REST
@@ -111,11 +121,10 @@ static exa_status launch_preparations(Stream stream, const Problem *given, const
     return exa_launch_support(stream, fill, (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1, &told);
 }
 
-static exa_status launch_combine(Stream stream, const Plan *plan) {
+static exa_status launch_combine(Stream stream, const Plan *plan, Partials first, Partials second) {
     const Params *params = &plan->params;
     const Problem *p = &params->problem;
-    Combining job = {*params, .pools = {plan->sweeps[0].partials,
-                                        params->dq_copies.count ? params->dq_copies : plan->sweeps[1].partials}};
+    Combining job = {*params, .pools = {first, second}};
     uint32_t ctas = 0;
     for (int i = 0; i < 2; i++) {
         int64_t units = (int64_t)job.pools[i].count << combine_share_bits(&job.pools[i]);
@@ -126,10 +135,28 @@ static exa_status launch_combine(Stream stream, const Plan *plan) {
     return exa_launch_support(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, ctas, &job);
 }
 
+static exa_status launch_chunks(Stream stream, const Plan *plan) {
+    Params params = plan->params;
+    const Problem *p = &params.problem;
+    Chunk *chunk = &params.chunk;
+    TRY(exa_launch_support(stream, SORT_MENTIONS, ceil_div(count_tokens(p), chunk->most_tokens), &params));
+    for (; chunk->first_token < count_tokens(p); chunk->first_token += chunk->tokens) {
+        chunk->tokens = (int32_t)min64(chunk->most_tokens, count_tokens(p) - chunk->first_token);
+        for (int i = 0; i < 2; i++) {
+            chunk->has_weights = i;
+            TRY(exa_launch_variant(stream, plan->of_chunks, exa_chunk_ctas(&params), &params));
+        }
+        int64_t warps =
+            ceil_div((int64_t)chunk->tokens * p->kv_heads * p->index_count, 32) * p->key_block * count_share_slices(p);
+        TRY(exa_launch_support(stream, ADD_SHARES, ceil_div(32 * warps, SUPPORT_THREADS), &params));
+    }
+    return EXA_OK;
+}
+
 static exa_status give_report(const Gpu *gpu, Problem *p) {
-    if (!has_lists(p) && !present(&p->tile_mask.tiles)) return EXA_OK;
+    if (!has_lists(p) && !present(&p->tile_mask.tiles) && !is_indexed(p)) return EXA_OK;
     TRY(exa_map_report(gpu, &p->report));
-    p->tile_mask.bad_tile = &p->report->bad_tile;
+    p->tile_mask.bad_tile = &p->report->bad_tile, p->bad_index = &p->report->bad_index;
     return EXA_OK;
 }
 
@@ -137,17 +164,21 @@ exa_status exa_attend_on_gpu(Stream stream, const Problem *problem, void *worksp
     Plan plan;
     TRY(exa_plan_on_gpu(problem, stream.gpu, workspace, &plan));
     const Problem *p = &plan.params.problem;
-    enum { KERNELS = 5 };
-    const Sweep *sweeps[KERNELS] = {&plan.recount, &plan.short_sequences, &plan.sweeps[0], &plan.sweeps[1],
-                                    &plan.bias_gradient};
+    enum { KERNELS = 6 };
+    const Sweep *sweeps[KERNELS] = {&plan.recount,   &plan.short_sequences, &plan.staged_sweep,
+                                    &plan.sweeps[0], &plan.sweeps[1],       &plan.bias_gradient};
     Arguments arguments[KERNELS];
     TRY(give_report(stream.gpu, &plan.params.problem));
     TRY(exa_load_support(stream.gpu));
     for (int i = 0; i < KERNELS; i++) TRY(prepare_sweep(stream.gpu, &plan, sweeps[i], &arguments[i]));
+    if (plan.of_chunks) TRY(exa_load_variant(stream.gpu, plan.of_chunks));
 
     TRY(launch_preparations(stream, problem, &plan));
     for (int i = 0; i < KERNELS; i++) TRY(launch_sweep(stream, sweeps[i], &arguments[i]));
-    TRY(launch_combine(stream, &plan));
+    if (plan.of_chunks) TRY(launch_chunks(stream, &plan));
+    if (plan.staged.rows) TRY(launch_combine(stream, &plan, plan.staged_sweep.partials, (Partials){0}));
+    const Partials *copies = &plan.params.dq_copies;
+    TRY(launch_combine(stream, &plan, plan.sweeps[0].partials, copies->count ? *copies : plan.sweeps[1].partials));
     if (p->backward) TRY(exa_launch_support(stream, RESCUE_GRADIENTS, stream.gpu->sms, &plan.params));
     if (present(&p->d_sinks)) TRY(exa_launch_support(stream, SINK_GRADIENT, p->heads, &plan.params));
     return launch_copies(stream, &plan.after);

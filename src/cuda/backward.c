@@ -2,6 +2,7 @@
 
 #include "core/fine_lse.h"
 #include "cuda/choice.h"
+#include "cuda/chunks.h"
 #include "cuda/short.h"
 
 enum {
@@ -87,18 +88,19 @@ static void take_row_blocks(Plan *plan, Arena *arena) {
     Problem *p = &params->problem;
     RowBlocks *all = &params->row_blocks;
     const Sweep *sweep = plan->sweeps[0].variant ? &plan->sweeps[0] : &plan->short_sequences;
-    all->rows = sweep->variant->tile_queries, all->copies = 1;
+    all->rows = is_indexed(p) ? BIAS_TILE : sweep->variant->tile_queries, all->copies = 1;
     all->row_blocks_per_head = (int32_t)row_blocks_per_head(p, all->rows);
     int64_t count = (int64_t)all->row_blocks_per_head * p->heads, records = (count + 1) * all->rows;
     all->signals = take(arena, 1, sizeof(Signals));
     all->statistics = take(arena, 2 * records, sizeof(float));
-    int64_t sum_bytes = sweep->variant->pass == BACKWARD_FUSED_PASS ? take_sums_of_dq(params, sweep, count, arena) : 0;
+    bool is_fused = sweep->variant && sweep->variant->pass == BACKWARD_FUSED_PASS;
+    int64_t sum_bytes = is_fused ? take_sums_of_dq(params, sweep, count, arena) : 0;
     // If only the rescue keeps records, it finds room where the sums of dQ were.
     bool reuses =
         sum_bytes >= records * (int64_t)sizeof(RowRecord) && !params->scoring.recounts && !present(&p->d_sinks);
     p->record_rows = all->rows;
     p->records = reuses ? (RowRecord *)all->dq_sums : take(arena, records, sizeof(RowRecord));
-    if (has_row_lists(p)) take_lists(plan, count, arena);
+    if (has_row_lists(p) && !is_indexed(p)) take_lists(plan, count, arena);
 }
 
 static Shape bias_shape(const Problem *p) {
@@ -133,18 +135,21 @@ static void plan_sweeps(Plan *plan, const Gpu *gpu, Arena *arena) {
     }
 }
 
-void exa_plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
+exa_status exa_plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
     Params *params = &plan->params;
     Problem *p = &params->problem;
-    if (!exa_plan_short(params, plan->family, gpu, &plan->short_sequences)) plan_sweeps(plan, gpu, arena);
+    if (is_indexed(p)) TRY(exa_plan_chunks(params, gpu, arena, &plan->of_chunks));
+    else if (!exa_plan_short(params, plan->family, gpu, &plan->short_sequences)) plan_sweeps(plan, gpu, arena);
     take_row_blocks(plan, arena);
     for (int i = 0; i < 2 && params->row_blocks.signals; i++)
         plan->sweeps[i].schedule.counters = &params->row_blocks.signals->claims[i];
     // Scores that large are rare unless something is added to them, and are then left to the rescue.
-    p->coarse_lse = params->scoring.recounts ? COARSE_IN_FLOAT32 : p->type == EXA_FLOAT16 ? 0x1p13F : 0x1p16F;
+    bool is_fine = params->scoring.recounts || p->type == EXA_FLOAT32;
+    p->coarse_lse = is_fine ? COARSE_IN_FLOAT32 : p->type == EXA_FLOAT16 ? 0x1p13F : 0x1p16F;
     if (params->scoring.recounts) plan->recount.variant = exa_choose_variant(params, RECOUNT_PASS, plan->family, gpu);
     plan->recount.grid = min64(count_records(p) / BIAS_TILE, (int64_t)RECOUNTING_CTAS * gpu->sms);
     if (present(&p->d_bias) && bias_tiles(p) > 0) plan_bias_gradient(plan, gpu, arena);
+    return EXA_OK;
 }
 
 void exa_plan_zero_gradients(const Problem *p, Plan *plan) {

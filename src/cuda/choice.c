@@ -8,6 +8,7 @@ static Kind kind_of(const Params *params) {
     if (params->scoring.textbook || has_unaligned_rows(params)) return GENERAL_KIND;
     if (present(&p->alibi) || present(&p->bias) || params->scoring.to_unit != 1 || (caps && drops)) return GENERAL_KIND;
     if (caps || drops) return caps ? CAPPED_KIND : DROPPED_KIND;
+    if (is_indexed(p)) return present(&p->tile_mask.tiles) ? GENERAL_KIND : PLAIN_KIND; // loaders heed key ranges
     return has_row_lists(p) ? MASKED_KIND : PLAIN_KIND;
 }
 
@@ -33,14 +34,21 @@ static bool can_convert(const Variant *variant, const Params *params) {
 }
 
 static bool can_address(const Variant *variant, const Problem *p) {
-    if (variant->addressing == BY_GATHER || !present(&p->page_table)) return true;
+    if (variant->addressing >= BY_GATHER || !present(&p->page_table)) return true;
     return variant->addressing == BY_TMA && variant->head_size % 64 == 0 && p->pages > 0 &&
            rows_in_page_box(p, variant->tile_keys);
 }
 
 static bool can_load(const Variant *variant, const Params *params) {
-    if (has_unaligned_rows(params)) return variant->conversion == ANY_CONVERSION && can_convert(variant, params);
-    return can_address(variant, &params->problem) && can_convert(variant, params);
+    const Problem *p = &params->problem;
+    if (is_indexed(p) != (variant->addressing == BY_INDEX)) return false;
+    if (variant->pass == DECODE_LATENT_PASS)
+        return variant->type == p->type && !has_unaligned_rows(params) &&
+               (!is_eight_bit(p->k.type) || present(&p->k_tail) || p->head_size % 16 == 0);
+    if (has_blockwise_rows(p) && variant->family != PORTABLE_FAMILY) return false;
+    if (has_unaligned_rows(params) || has_blockwise_rows(p))
+        return variant->conversion == ANY_CONVERSION && can_convert(variant, params);
+    return can_address(variant, p) && can_convert(variant, params);
 }
 
 static bool serves(Kind offered, Kind needed) {

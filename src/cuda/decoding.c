@@ -11,7 +11,7 @@ enum {
 
 bool exa_reads_cache(const Problem *p) {
     if (p->backward) return false;
-    if (present(&p->page_table)) return true;
+    if (present(&p->page_table) || is_indexed(p) || has_blockwise_rows(p)) return true;
     bool few = p->queries <= (int64_t)FEW_QUERIES * (p->packed ? p->batch : 1);
     return p->keys > p->queries && (few || present(&p->kv_lengths));
 }
@@ -26,7 +26,7 @@ static bool may_be_mixed(const Problem *p) {
 static float time_of_tile(const Problem *p, const Variant *variant) {
     bool has_bytes = is_eight_bit(p->k.type) || is_eight_bit(p->v.type);
     if (variant->pass == DECODE_THIN_PASS) return has_bytes ? 0.5F : 0.35F;
-    if (variant->addressing != BY_GATHER) return variant->conversion >= FP8_SCORES ? 0.45F : 0.49F;
+    if (variant->addressing < BY_GATHER) return variant->conversion >= FP8_SCORES ? 0.45F : 0.49F;
     return (has_bytes ? 1.2F : 0.45F) + (variant->pass == FORWARD_PASS ? 0.3F : 0);
 }
 
@@ -50,9 +50,21 @@ static int32_t usual_queries(const Problem *p) {
     return seems_uniform(p) ? p->queries / (p->packed ? p->batch : 1) : 1;
 }
 
+static const Variant *choose_wide_variant(const Params *params, int32_t family, const Gpu *gpu) {
+    bool is_latent = family == HOPPER_FAMILY && params->problem.head_size > LARGEST_HEAD;
+    return exa_choose_variant(params, is_latent ? DECODE_LATENT_PASS : DECODE_PASS, family, gpu);
+}
+
+bool exa_can_decode(const Params *params, int32_t family, const Gpu *gpu) {
+    const Problem *p = &params->problem;
+    bool is_usual = p->head_size <= LARGEST_HEAD && !is_indexed(p) && !has_blockwise_rows(p);
+    return is_usual || choose_wide_variant(params, family, gpu);
+}
+
 static const Variant *choose_decoding_variant(const Params *params, int32_t family, const Gpu *gpu) {
     const Problem *p = &params->problem;
-    const Variant *wide = exa_choose_variant(params, DECODE_PASS, family, gpu);
+    const Variant *wide = choose_wide_variant(params, family, gpu);
+    if (is_indexed(p)) return wide;
     const Variant *thin = p->batch_invariant ? NULL : exa_choose_variant(params, DECODE_THIN_PASS, family, gpu);
     int32_t queries = usual_queries(p);
     return time_of_sequence(params, thin, queries) <= time_of_sequence(params, wide, queries) ? thin : wide;
@@ -62,7 +74,7 @@ static const Variant *choose_decoding_variant(const Params *params, int32_t fami
 // batch invariance only the latter splits tiles.
 static int32_t choose_most_queries(const Params *params, const Variant *decoding, const Variant *tiled) {
     const Problem *p = &params->problem;
-    if (p->head_size > LARGEST_HEAD) return p->queries;
+    if (p->head_size > LARGEST_HEAD || is_indexed(p)) return p->queries;
     if (p->batch_invariant && exa_can_pack(params)) return 0;
     int32_t most = usual_queries(p) - 1, limit = min32(p->queries, FEW_QUERIES);
     float margin = seems_uniform(p) ? 1 : LEAST_GAIN;
@@ -82,7 +94,8 @@ static int32_t choose_members(const Params *params, int32_t tile_rows, int32_t c
 void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, const Gpu *gpu, Arena *arena,
                        Sweep *sweep) {
     const Problem *p = &params->problem;
-    if (p->batch == 0 || (p->queries > FEW_QUERIES && !may_be_mixed(p) && p->head_size <= LARGEST_HEAD)) return;
+    bool has_no_other = p->head_size > LARGEST_HEAD || is_indexed(p);
+    if (p->batch == 0 || (p->queries > FEW_QUERIES && !may_be_mixed(p) && !has_no_other)) return;
     const Variant *variant = choose_decoding_variant(params, family, gpu);
     int32_t most_queries = variant ? choose_most_queries(params, variant, tiled) : 0;
     if (most_queries == 0) return;
@@ -91,7 +104,9 @@ void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, con
     double lines = (double)order.most_queries * params->group;
     double tiles = p->batch * ceil(lines / order.tile_rows);
     if (p->packed) tiles = fmin(tiles, p->batch + (double)p->queries * params->group / order.tile_rows);
-    int64_t cost = ceil_div(p->max_keys, order.tile_keys) + TILE_COST;
+    if (is_indexed(p))
+        tiles = (double)count_tokens(p) * (double)ceil_div(params->group, order.tile_rows), lines = params->group;
+    int64_t cost = ceil_div(is_indexed(p) ? count_picks(p) : p->max_keys, order.tile_keys) + TILE_COST;
     order.members = choose_members(params, order.tile_rows, ctas);
     double most_cost = tiles * p->kv_heads / order.members * (double)cost;
     if (most_cost > MOST_COST || tiles * p->kv_heads * order.tile_rows > MOST_COST) return;

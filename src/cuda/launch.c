@@ -11,6 +11,7 @@ static const struct {
 } support[SUPPORT_KERNELS] = {
     [COPY] = {"exa_copy", SUPPORT_THREADS},
     [WIDEN] = {"exa_widen", SUPPORT_THREADS},
+    [STAGE_KEYS] = {"exa_stage_keys", SUPPORT_THREADS},
     [CUT_MASK] = {"exa_cut_mask", SUPPORT_THREADS},
     [SIFT_BIAS] = {"exa_sift_bias", SUPPORT_THREADS},
     [NUMBER_TILES] = {"exa_number_tiles", SCAN_THREADS},
@@ -22,6 +23,8 @@ static const struct {
     [PREPROCESS] = {"exa_preprocess", SUPPORT_THREADS},
     [PREPROCESS_WITH_REST] = {"exa_preprocess_with_rest", SUPPORT_THREADS},
     [PREPROCESS_FLOAT32] = {"exa_preprocess_float32", SUPPORT_THREADS},
+    [SORT_MENTIONS] = {"exa_sort_mentions", SCAN_THREADS},
+    [ADD_SHARES] = {"exa_add_shares", SUPPORT_THREADS},
     [RESCUE_GRADIENTS] = {"exa_rescue_gradients", SUPPORT_THREADS},
     [SINK_GRADIENT] = {"exa_sink_gradient", SCAN_THREADS},
     [APPEND_ROWS] = {"exa_append_rows", SUPPORT_THREADS},

@@ -9,6 +9,7 @@
 typedef enum {
     COPY,
     WIDEN,
+    STAGE_KEYS,
     CUT_MASK,
     SIFT_BIAS,
     NUMBER_TILES,
@@ -20,6 +21,8 @@ typedef enum {
     PREPROCESS,
     PREPROCESS_WITH_REST,
     PREPROCESS_FLOAT32,
+    SORT_MENTIONS,
+    ADD_SHARES,
     RESCUE_GRADIENTS,
     SINK_GRADIENT,
     APPEND_ROWS,

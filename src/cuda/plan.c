@@ -8,6 +8,7 @@
 #include "cuda/decoding.h"
 #include "cuda/refusals.h"
 #include "cuda/short.h"
+#include "cuda/staged_keys.h"
 
 enum { WIDENING_READERS = 2048 }; // rows of q that see a value
 enum { FEW_MASK_TILES = 64 }; // across; a tile of queries judges so many sooner than a kernel could tell it their span
@@ -33,14 +34,14 @@ static Scoring scoring_of(const Problem *p) {
     scoring.unit_log2 = scoring.unit * LOG2_E;
     bool narrows = p->type == EXA_FLOAT16 && fabsf(p->scale) > 0x1p-40F && fabsf(p->scale) < 1;
     scoring.gain = narrows ? p->scale : 1, scoring.after_gain = narrows ? 1 : p->scale;
-    scoring.recounts = p->backward && whole;
+    scoring.recounts = p->backward && whole && !is_indexed(p);
     return scoring;
 }
 
 // Frameworks say most masks as a bias of 0 and -inf.
 static bool is_worth_sifting(const Problem *p) {
     return present(&p->bias) && !present(&p->tile_mask.tiles) && p->bias.stride[COLUMN] &&
-           p->max_keys > 2 * EXA_MASK_TILE && !exa_reads_cache(p);
+           p->max_keys > 2 * EXA_MASK_TILE && !exa_reads_cache(p) && !is_indexed(p);
 }
 
 static void plan_mask(Plan *plan, Arena *arena) {
@@ -49,7 +50,9 @@ static void plan_mask(Plan *plan, Arena *arena) {
     if (present(&p->mask) || is_worth_sifting(p))
         plan->cut = (MaskCut){take_dense_mask(p, present(&p->mask) ? &p->mask : &p->bias, arena), .writes_tiles = true};
     const int64_t *stride = p->tile_mask.tiles.stride;
-    if (!stride[COLUMN] || min64(p->max_keys, p->left + p->right) <= (int64_t)FEW_MASK_TILES * EXA_MASK_TILE) return;
+    if (is_indexed(p) || !stride[COLUMN] ||
+        min64(p->max_keys, p->left + p->right) <= (int64_t)FEW_MASK_TILES * EXA_MASK_TILE)
+        return;
     int32_t *shape = plan->span_shape;
     shape[BATCH] = stride[BATCH] ? p->batch : 1, shape[HEAD] = stride[HEAD] ? p->heads : 1;
     shape[ROW] = stride[ROW] ? (int32_t)ceil_div(p->queries, EXA_MASK_TILE) : 1;
@@ -58,8 +61,8 @@ static void plan_mask(Plan *plan, Arena *arena) {
 
 // Such heads otherwise go to a decoding kernel, which does not keep a long prefill's keys in L2.
 static bool prefills_wide_heads(const Problem *p, int32_t family) {
-    return family == PORTABLE_FAMILY && p->head_size > LARGEST_HEAD && !p->packed && !present(&p->q_lengths) &&
-           p->queries > max32(p->keys / 4, LARGEST_HEAD);
+    return family == PORTABLE_FAMILY && p->head_size > LARGEST_HEAD && !is_indexed(p) && !p->packed &&
+           !present(&p->q_lengths) && p->queries > max32(p->keys / 4, LARGEST_HEAD);
 }
 
 // Each tile of queries would otherwise widen them again.
@@ -73,6 +76,7 @@ static bool widens_values_once(const Params *params, const Variant *variant) {
 
 static exa_status plan_forward(Plan *plan, const Gpu *gpu, Arena *arena) {
     Params *params = &plan->params;
+    if (!exa_can_decode(params, plan->family, gpu)) plan->family = PORTABLE_FAMILY;
     if (exa_plan_short(params, plan->family, gpu, &plan->short_sequences)) return EXA_OK;
     const Variant *tiled = exa_choose_variant(params, FORWARD_PASS, gpu->family, gpu);
     if (!tiled) tiled = exa_choose_variant(params, FORWARD_PASS, plan->family, gpu);
@@ -80,14 +84,16 @@ static exa_status plan_forward(Plan *plan, const Gpu *gpu, Arena *arena) {
         exa_plan_decoding(params, tiled, plan->family, gpu, arena, &plan->sweeps[1]);
     if (plan->sweeps[1].variant && params->stream_k.most_queries >= params->problem.queries) return EXA_OK;
     if (params->problem.batch == 0) return EXA_OK;
+    if (!tiled && params->problem.queries == 0) return EXA_OK;
     if (!tiled)
         return exa_fail(EXA_UNSUPPORTED,
-                        "q and k have too many rows for one call of latent attention; split the batch");
+                        "q and k have too many rows for one call of latent or indexed attention; split the batch");
     if (!plan->sweeps[1].variant && widens_values_once(params, tiled)) {
         exa_widen_values(&params->problem, arena, &plan->before);
         tiled = exa_choose_variant(params, FORWARD_PASS, gpu->family, gpu);
     }
     exa_plan_sweep(params, tiled, gpu, arena, &plan->sweeps[0]);
+    exa_plan_staged_keys(plan, gpu, arena);
     return EXA_OK;
 }
 
@@ -111,7 +117,7 @@ exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspa
     plan->params.scoring = scoring_of(p);
     exa_stage_tensors(&plan->params, &arena, &plan->before, &plan->after);
     plan_mask(plan, &arena);
-    if (p->backward) exa_plan_backward(plan, gpu, &arena);
+    if (p->backward) TRY(exa_plan_backward(plan, gpu, &arena));
     else TRY(plan_forward(plan, gpu, &arena));
     take_offsets(p, &p->cu_seqlens, &arena), take_offsets(p, &p->cu_seqlens_k, &arena);
     if (arena.used >= ARENA_LIMIT || plan->cut.job.tile_mask.mixed > INT32_MAX)

@@ -15,7 +15,10 @@ typedef struct {
     int32_t family;
     Sweep recount;
     Sweep short_sequences;
+    StagedKeys staged;
+    Sweep staged_sweep;
     Sweep sweeps[2]; // forward: the tiled kernel and the decoding kernel; backward: the one for keys, and that for dQ
+    const Variant *of_chunks; // instead of those, in the backward pass under key_indices
     Sweep bias_gradient;
     Copies after;
     size_t workspace_size;

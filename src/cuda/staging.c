@@ -55,21 +55,41 @@ static void stage_input(View *view, int32_t type, Shape shape, Arena *arena, Cop
     *view = copy;
 }
 
-static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
-    if (is_addressable(view, shape.columns)) return;
-    View copy = exa_take_view(arena, view->type, shape);
+static void replace_output(View *view, int32_t type, Shape shape, Arena *arena, Copies *after) {
+    View copy = exa_take_view(arena, type, shape);
     after->copies[after->count++] =
         (Copy){copy, *view, shape.batch, shape.heads, shape.rows, shape.columns, .to_columns = shape.columns};
     *view = copy;
+}
+
+static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
+    if (!is_addressable(view, shape.columns)) replace_output(view, view->type, shape, arena, after);
+}
+
+// Under key_indices, chunks add to it one after the other.
+static void stage_key_gradient(const Problem *p, View *view, Shape shape, Arena *arena, Copies *before, Copies *after) {
+    if (!is_indexed(p)) {
+        stage_output(view, shape, arena, after);
+        return;
+    }
+    replace_output(view, EXA_FLOAT32, shape, arena, after);
+    shape.columns = (int32_t)round_up(shape.columns, COLUMN_MULTIPLE);
+    exa_add_zeroing(before, view, shape);
+}
+
+static bool has_whole_rows(const View *view, const View *tail, int32_t own_columns, int32_t columns) {
+    if (!present(tail)) return is_addressable(view, columns);
+    return is_addressable(view, own_columns) && is_addressable(tail, columns - own_columns);
 }
 
 static void stage_keys_and_values(Params *params, Arena *arena, Copies *before) {
     Problem *p = &params->problem;
     bool latent = p->head_size > LARGEST_HEAD && values_lie_in_keys(p);
     if (exa_reads_cache(p)) {
-        bool whole_keys = is_addressable(&p->k, p->head_size);
+        bool whole_keys = has_whole_rows(&p->k, &p->k_tail, p->k_columns, p->head_size);
+        bool whole_values = latent ? whole_keys : has_whole_rows(&p->v, &p->v_tail, p->v_columns, p->value_size);
         params->unaligned_columns[0] = whole_keys ? 0 : p->head_size;
-        params->unaligned_columns[1] = (latent ? whole_keys : is_addressable(&p->v, p->value_size)) ? 0 : p->value_size;
+        params->unaligned_columns[1] = whole_values ? 0 : p->value_size;
         return;
     }
     stage_input(&p->k, p->k.type, exa_key_shape(p, p->head_size), arena, before);
@@ -89,8 +109,8 @@ void exa_stage_tensors(Params *params, Arena *arena, Copies *before, Copies *aft
         stage_input(&p->out, p->out.type, out, arena, before);
         stage_input(&p->d_out, p->type, out, arena, before);
         stage_output(&p->dq, q, arena, after);
-        stage_output(&p->dk, k, arena, after);
-        stage_output(&p->dv, v, arena, after);
+        stage_key_gradient(p, &p->dk, k, arena, before, after);
+        stage_key_gradient(p, &p->dv, v, arena, before, after);
     } else {
         stage_output(&p->out, out, arena, after);
         if (moves_rest) stage_output(&p->out_rest, out, arena, after);

@@ -11,7 +11,7 @@ typedef struct {
 } Shape;
 
 typedef struct {
-    Copy copies[7]; // at most six inputs, and the zeroing of the gradient of a packed bias
+    Copy copies[8]; // at most six inputs, and two zeroings
     int32_t count;
 } Copies;
 

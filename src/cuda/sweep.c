@@ -8,7 +8,7 @@ enum {
     // Neighbouring key tiles add to the same dQ one after the other. Other heads between them give each the time.
     INTERLEAVED_HEADS = 8,
     // Over longer walks the tiles of many heads drift apart, and no longer share L2. This bounds heads times the mean
-    // walk's steps.
+    // walk's steps. It is tuned on full and causal attention; under wide windows no other value is better throughout.
     INTERLEAVED_STEPS = 1024,
     // Under a block mask a block of queries meets few key tiles. With as many heads it would leave L2 between them.
     SPARSE_HEADS = 4,

@@ -74,6 +74,7 @@ static double count_operations(const Problem *p, const Variant *variant, int32_t
     if (is_sliced(variant)) return 2.0 * sum_sliced_columns(p, pass) * tile_rows;
     bool makes_dq = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS;
     bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
+    if (pass == DECODE_LATENT_PASS) return 2.0 * (MLA_KEYS + WIDEST_VALUES) * tile_rows;
     if (variant->head_size > LARGEST_HEAD) // both warpgroups compute the scores
         return 2.0 * (2 * variant->head_size + WIDEST_VALUES) * tile_rows;
     int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));
@@ -132,10 +133,23 @@ static void count_decoding(Account *account, const Plan *plan, const Gpu *gpu) {
     account->explanation->l2_bytes += 2 * ctas * partial_bytes(&plan->sweeps[1].partials);
 }
 
+// Each tile of a token's heads gathers its own keys. The backward pass does so twice, and stores weights and shares.
+static void count_lists(Account *account, const Plan *plan, const Variant *variant) {
+    const Params *params = &plan->params;
+    const Problem *p = &params->problem;
+    double picks = (double)count_tokens(p) * p->kv_heads * count_picks(p);
+    account->explanation->l2_bytes +=
+        picks * account->key_bytes * (double)ceil_div(params->group, variant->tile_queries) * (1 + p->backward);
+    if (!p->backward) return;
+    double share_bytes = (double)params->chunk.shares.stride[ROW] * type_bytes(params->chunk.shares.type);
+    exa_count_bytes(account, 2 * picks * (share_bytes + 2.0 * params->group * type_bytes(p->type)));
+}
+
 static void count_plan(Account *account, const Plan *plan, bool decodes, const Gpu *gpu) {
     const Problem *p = account->problem;
     count_copies(account, &plan->before), count_copies(account, &plan->after);
-    if (decodes) count_decoding(account, plan, gpu);
+    if (is_indexed(p)) count_lists(account, plan, p->backward ? plan->of_chunks : plan->sweeps[1].variant);
+    else if (decodes) count_decoding(account, plan, gpu);
     else if (!plan->params.short_rows) count_sweep(account, plan, &plan->sweeps[0], gpu);
     if (p->backward && plan->sweeps[1].variant) count_sweep(account, plan, &plan->sweeps[1], gpu);
     exa_count_bytes(account, 2 * plan->params.dq_copies.count * partial_bytes(&plan->params.dq_copies));
@@ -157,6 +171,7 @@ exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context
     bool decodes = plan.params.stream_k.teams && account.sequence.queries <= plan.params.stream_k.most_queries;
     bool is_short = plan.params.short_rows;
     const Variant *variant = is_short ? plan.short_sequences.variant : plan.sweeps[decodes].variant;
+    if (plan.of_chunks) variant = plan.of_chunks;
     if (variant) {
         (void)snprintf(explanation->kernel, sizeof explanation->kernel, "%s", variant->name);
         explanation->tile_queries = variant->tile_queries, explanation->tile_keys = variant->tile_keys;

@@ -99,8 +99,8 @@ macro(variant source head_size kind queries keys)
         set(threads 512) # loading warps fill the CTA
     elseif(CONVERSION STREQUAL "FP8_SCORES")
         set(prefix fp8_scores_)
-    elseif(ADDRESSING STREQUAL "BY_GATHER")
-        set(prefix gather_)
+    elseif(ADDRESSING MATCHES "BY_(GATHER|INDEX)")
+        set(prefix ${CMAKE_MATCH_1}_)
         set(threads 512)
     endif()
     string(TOLOWER "${prefix}" prefix)
@@ -116,7 +116,11 @@ macro(portable_variant source head_size kind queries keys kilobytes)
     read_switches(portable_switches ${source} ${head_size} ${kind} ${queries} ${keys} ${ARGN})
     string(APPEND switches ", PORTABLE = 1, VALUE_SIZE = 0, READS_EARLY = 0, SHARED_BYTES = ${kilobytes} * 1024")
     set(faults "${serialized}")
-    add_row(portable_${source}_${type}_d${head_size}_${kind}_${queries}x${keys} portable ${source} ${type}
+    set(prefix "")
+    if(pass STREQUAL "DECODE" AND ADDRESSING STREQUAL "BY_INDEX")
+        set(prefix index_)
+    endif()
+    add_row(portable_${source}_${prefix}${type}_d${head_size}_${kind}_${queries}x${keys} portable ${source} ${type}
         "${head_size}, ${queries}, ${keys}, 32 * ${WARPS}, ${RESIDENTS}, ${KIND}_KIND, ${ADDRESSING}, ${CONVERSION}, 0, ${kilobytes} * 1024")
 endmacro()
 

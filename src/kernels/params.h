@@ -21,18 +21,20 @@ typedef enum {
     FORWARD_PASS,
     DECODE_PASS,
     DECODE_THIN_PASS,
+    DECODE_LATENT_PASS,
     SHORT_FORWARD_PASS,
     SHORT_BACKWARD_PASS,
     BACKWARD_FUSED_PASS,
     BACKWARD_KEYS_PASS,
     BACKWARD_QUERIES_PASS,
+    BACKWARD_INDEXED_PASS,
     BIAS_GRADIENT_PASS,
     RECOUNT_PASS
 } Pass;
 typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, GENERAL_KIND } Kind;
 
 // A loader has two axes; variants.cmake explains them.
-typedef enum { BY_TMA, BY_STRIDE, BY_GATHER } Addressing;
+typedef enum { BY_TMA, BY_STRIDE, BY_GATHER, BY_INDEX } Addressing;
 typedef enum { NO_CONVERSION, ANY_CONVERSION, BYTE_CONVERSION, FP8_SCORES, FP8_CONVERSION } Conversion;
 
 // Of the tiles of a sequence, or of a whole call without lengths, the last ones may be split.
@@ -62,9 +64,22 @@ typedef struct {
     uint32_t *counters; // of claims, one for each queue; NULL if each CTA takes one work tile
     Ranking *ranking;   // NULL without lengths
     RankedSequence *ranked;
+    // If some sequences' keys are staged, where each one's start among those. One sweep takes them, and another the
+    // rest.
+    int32_t *staged_bounds;
+    bool takes_staged;
     int32_t tiles, section, claims; // without lengths: tiles in a plane, planes in a section, and all work tiles
     Cut cut;
 } Schedule;
+
+// Dense copies of the keys and values that a long prefill reads again and again, in the types that suit its kernel.
+typedef struct {
+    View k, v;
+    int32_t rows; // that there is room for; 0 if nothing is staged
+    int32_t fewest_queries;
+    bool takes_scales; // the copies are multiplied by them
+    int32_t *bounds;   // as cu_seqlens_k; a sequence that is not staged has no rows
+} StagedKeys;
 
 // What one split of a tile has summed, in float32.
 typedef struct __attribute__((aligned(16))) {
@@ -116,6 +131,23 @@ typedef struct {
     int32_t *key_spans;
 } RowBlocks;
 
+// The backward pass under key_indices takes some tokens at a time; see portable/backward_indexed.cu. A list is the
+// indices of one token and key head.
+typedef struct {
+    int32_t first_token, tokens; // counted through the whole batch
+    int32_t most_tokens;         // in a chunk
+    int32_t picks;               // of a list, rounded up to COLUMN_MULTIPLE
+    bool has_weights;            // false in a chunk's first launch, which makes them
+    int32_t *keys;               // (list, pick): -1 if its token does not see it
+    char *weights;               // (list, P or dS, head of the group, pick), in the call's type
+    View shares;                 // (ROW: list and pick, COLUMN): what a pick adds to dK, and then to dV
+    // For each index of every chunk: the row of dK where its keys start, and its number in the chunk. The first array
+    // ends up sorted by the former.
+    uint32_t (*mentions[2])[2];
+} Chunk;
+
+enum { INDEXED_TILE = 128 };
+
 // Softmax reads scores in some unit, which saves a multiplication where nothing is added to them.
 typedef struct {
     float before_tanh; // scale / softcap
@@ -142,10 +174,14 @@ typedef struct {
     Partials dq_copies;  // if there are several
     View mask_spans;     // of a wide mask: for each row of tiles, the first that is not empty, and the end of the last
     int32_t bias_slices; // of the broadcast axes; if several, each sums into a batch of its own in d_bias
+    Chunk chunk;
     int32_t unaligned_columns[2]; // of K and of V: the head size as given, or 0 if the rows are aligned
 } Params;
 
 SHARED bool is_windowed(const Problem *p) { return p->left != OPEN_WINDOW || p->right != OPEN_WINDOW; }
+
+SHARED int64_t count_tokens(const Problem *p) { return (int64_t)p->queries * (p->packed ? 1 : p->batch); }
+SHARED int64_t count_key_rows(const Problem *p) { return (int64_t)p->keys * p->kv_heads * (p->packed ? 1 : p->batch); }
 
 SHARED bool has_unaligned_rows(const Params *params) {
     return params->unaligned_columns[0] || params->unaligned_columns[1];

@@ -9,23 +9,28 @@ enum { GENERAL = (int)KIND == GENERAL_KIND, ROW_LISTS = (int)KIND != PLAIN_KIND 
 enum { MAY_CAP = GENERAL || (int)KIND == CAPPED_KIND, MAY_DROP = GENERAL || (int)KIND == DROPPED_KIND };
 enum {
     THIN = (int)PASS == DECODE_THIN_PASS,
-    DECODES = (int)PASS == DECODE_PASS || THIN, // a tile's lines run through a group's heads, then through the tokens
+    MLA = (int)PASS == DECODE_LATENT_PASS, // the values are the keys' first columns
+    INDEXED = (int)ADDRESSING == BY_INDEX,
+    // A tile's lines run through a group's heads, then through the tokens.
+    DECODES = (int)PASS == DECODE_PASS || THIN || MLA || INDEXED,
     BACKWARD = (int)PASS >= SHORT_BACKWARD_PASS,
     TILES_KEYS = (int)PASS == BACKWARD_FUSED_PASS || (int)PASS == BACKWARD_KEYS_PASS,
     KEYS_DOWN = PORTABLE ? (int)PASS == BACKWARD_KEYS_PASS : TILES_KEYS,
-    GATHERS = (int)ADDRESSING == BY_GATHER && !THIN, // into shared memory
+    GATHERS = (int)ADDRESSING >= BY_GATHER && !THIN, // into shared memory
     FP8 = (int)CONVERSION >= FP8_SCORES,
     WIDENS = (int)CONVERSION == FP8_CONVERSION, // its values
     HALVES = D > LARGEST_HEAD, // two warpgroups have the same lines, and each sums half of the values' columns
-    MLA = (int)D == MLA_KEYS,  // the values are the keys' first columns
 };
 
 enum { TAKES_PAGES = (int)PASS == FORWARD_PASS && (int)ADDRESSING == BY_TMA && D % BOX_COLUMNS == 0 };
 
+enum { TAKES_BLOCKS = GATHERS && (MLA || PORTABLE) }; // see is_blockwise
+
 // Packed GQA: a tile's fragments run through a group's heads, then on along the rows. See locate_line.
 enum { PACKS = (int)PASS == FORWARD_PASS && (!PORTABLE || GATHERS) };
 #define TILING                                                                                                         \
-    (Tiling{TILE_QUERIES, TILE_KEYS, TILES_KEYS, PACKS, DECODES, ROW_LISTS, (int)PASS == BACKWARD_FUSED_PASS, GENERAL})
+    (Tiling{TILE_QUERIES, TILE_KEYS, TILES_KEYS, PACKS, DECODES, ROW_LISTS, (int)PASS == BACKWARD_FUSED_PASS, GENERAL, \
+            INDEXED})
 
 // See WEAVE. Dropout has better work for the pauses, and the backward pass gains nothing.
 enum { WOVEN = !PORTABLE && (int)PASS == FORWARD_PASS && !MAY_DROP };

@@ -19,8 +19,8 @@ set(default_switches
     READS_EARLY=0  # a fused backward step reads statistics and awaits dS before their use, as products slow shared memory
     TILES=4        # of 64 rows in shared memory, in a kernel without a pipeline
     # How rows are found. BY_TMA: through a tensor map, which in the forward pass may be that of a pool of pages.
-    # BY_STRIDE: evenly spaced, by cp.async. BY_GATHER: lanes look up
-    # each row, so it may lie in any page.
+    # BY_STRIDE: evenly spaced, by cp.async. BY_GATHER: lanes look up each row, so it may lie in any page. BY_INDEX:
+    # likewise, but a tile is one token's heads, and its keys are those that the token names.
     ADDRESSING=BY_TMA
     # How they are converted. ANY_CONVERSION: loading warps dequantize whatever has 8 bits. BYTE_CONVERSION: 8-bit K and V
     # become float16 in registers. FP8_SCORES: e4m3 Q and K go to the tensor cores as they are, and V has the row's type.
@@ -29,6 +29,7 @@ set(default_switches
 )
 
 set(gathers ADDRESSING=BY_GATHER CONVERSION=ANY_CONVERSION)
+set(indexes ADDRESSING=BY_INDEX CONVERSION=ANY_CONVERSION)
 
 # Some kinds of the next rows have switches of their own. A soft cap needs turns: see CAPS_IN_TURN.
 set(forward_64_capped PING_PONG=1)
@@ -99,12 +100,19 @@ foreach(kind plain general)
 endforeach()
 
 # One warpgroup keeps up with memory. Shared memory goes to keys in flight.
+macro(decode_variants kind)
+    variant(decode 64 ${kind} 64 128 ${ARGN} WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
+    variant(decode 128 ${kind} 64 128 ${ARGN} WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+    variant(decode 256 ${kind} 64 64 ${ARGN} WARPGROUPS=1 PING_PONG=0 K_STAGES=3 V_STAGES=3)
+endmacro()
+decode_variants(plain ${gathers})
+decode_variants(general ${gathers})
+decode_variants(plain ${indexes})
+
+# With fewer keys, reading Q from shared memory would take longer than the product. Q and two buffers then fill it.
 foreach(kind plain general)
-    variant(decode 64 ${kind} 64 128 ${gathers} WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
-    variant(decode 128 ${kind} 64 128 ${gathers} WARPGROUPS=1 PING_PONG=0 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
-    variant(decode 256 ${kind} 64 64 ${gathers} WARPGROUPS=1 PING_PONG=0 K_STAGES=3 V_STAGES=3)
-    # Two buffers of MLA's keys are in use at once, so they must be small enough for two more to load meanwhile.
-    variant(decode 576 ${kind} 64 32 ${gathers} PING_PONG=0 K_STAGES=4 V_STAGES=4)
+    variant(decode_latent 576 ${kind} 64 64 ${gathers} PING_PONG=0)
+    variant(decode_latent 576 ${kind} 64 64 ${indexes} PING_PONG=0)
 endforeach()
 
 # A buffer of K also holds the 8-bit V, and a third keeps their loading ahead.

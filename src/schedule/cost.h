@@ -4,7 +4,6 @@
 #define EXA_SCHEDULE_COST_H
 
 #include "kernels/params.h"
-#include "schedule/segments.h"
 
 enum {
     TILE_STEPS = 2,    // loading a tile, and storing its results

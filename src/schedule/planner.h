@@ -35,6 +35,33 @@ SHARED int32_t counted_cost(Load load, int32_t most_partials) {
     return most_partials ? load.tiles * (load.mean + TILE_STEPS) : 0;
 }
 
+SHARED Sequence sequence_in_sweep(const Problem *p, const Schedule *schedule, int32_t batch) {
+    Sequence s = sequence_at(p, batch);
+    const int32_t *bounds = schedule->staged_bounds;
+    if (!bounds) return s;
+    if ((bounds[batch + 1] > bounds[batch]) != schedule->takes_staged) s.queries = 0;
+    if (schedule->takes_staged) s.k_start = bounds[batch];
+    return s;
+}
+
+// Gives room to the keys of sequences that many rows read, while it lasts.
+SHARED void choose_staged(const Problem *p, const StagedKeys *staged) {
+    int32_t wanted = 0, given = 0;
+    ROLLED_FOR (int64_t base = 0; base < p->batch; base += PLANNER_THREADS) {
+        int32_t batch = (int32_t)min64(base + planner_thread(), p->batch), rows = 0;
+        if (batch < p->batch) {
+            Sequence s = sequence_at(p, batch);
+            if (s.queries >= staged->fewest_queries && s.keys <= staged->rows) rows = s.keys;
+        }
+        if (add_before(rows, &wanted) > staged->rows) rows = 0;
+        int32_t end = add_before(rows, &given);
+        wanted = given;
+        if (batch < p->batch) staged->bounds[batch + 1] = end;
+    }
+    if (planner_thread() == 0) staged->bounds[0] = 0;
+    sync_planners();
+}
+
 SHARED void rank_sequences(const Problem *p, const Schedule *schedule, int32_t most_partials, Planner *planner) {
     for (int32_t i = planner_thread(); i < (int32_t)(sizeof *planner / sizeof(int32_t)); i += PLANNER_THREADS)
         ((int32_t *)planner)[i] = 0;
@@ -45,7 +72,7 @@ SHARED void rank_sequences(const Problem *p, const Schedule *schedule, int32_t m
             RankedSequence mine = {{0}, (int32_t)min64(base + planner_thread(), p->batch), 0, {0}};
             int32_t key = -1;
             if (mine.batch < p->batch) {
-                mine.sequence = sequence_at(p, mine.batch);
+                mine.sequence = sequence_in_sweep(p, schedule, mine.batch);
                 Load load = load_of(&schedule->order, &mine.sequence, schedule->order.planes);
                 key = class_of(schedule, &mine.sequence, load);
                 if (round == 0) add_to_total(&planner->places[key], 1);

@@ -4,7 +4,6 @@
 #define EXA_SCHEDULE_STEPS_H
 
 #include "kernels/params.h"
-#include "schedule/segments.h"
 
 // What is a constant in a kernel.
 typedef struct {
@@ -15,6 +14,7 @@ typedef struct {
     bool row_lists; // it heeds key ranges and masks
     bool orders_dq;
     bool general; // it heeds batch invariance
+    bool indexed; // it walks picks instead of keys
 } Tiling;
 
 // A tile of one plane, or one split of it.
@@ -55,6 +55,25 @@ SHARED int32_t key_head_of_tile(const Params *params, Tiling tiling, const WorkT
 SHARED Range rows_of_tile(const Params *params, Tiling tiling, const WorkTile *tile) {
     Range lines = {tile->first, tile->first + tiling.queries};
     return rows_of_lines(pack_of(params, tiling), tiling.streams_k ? 1 : FRAGMENT_LINES, lines, tile->sequence.queries);
+}
+
+// Under key_indices a tile holds one token's heads, so its sequence is made to end there. `list` counts key heads
+// through all tokens, and `first` the group's heads. Returns false if no sequence uses the token.
+SHARED bool describe_list(const Problem *p, uint32_t group, uint32_t list, int32_t first, WorkTile *tile) {
+    uint32_t n = list / p->kv_heads, batch = p->packed ? 0 : n / p->queries;
+    int32_t token = (int32_t)(n - batch * p->queries);
+    tile->batch = sequence_of_token(p, false, (int32_t)batch, token), tile->head = (int32_t)(list - n * p->kv_heads);
+    tile->sequence = sequence_at(p, tile->batch);
+    int32_t row = token - tile->sequence.q_start;
+    if (row < 0 || row >= tile->sequence.queries) return false;
+    tile->sequence.queries = row + 1, tile->first = (int32_t)(row * group) + first;
+    return true;
+}
+
+// The key of a pick of such a tile, or -1 if the window or the key range hides it.
+SHARED int32_t key_of_pick(const Problem *p, const Sequence *s, int32_t batch, int32_t key_head, int32_t pick) {
+    int32_t row = s->queries - 1;
+    return picked_key(p, batch, key_head, s->q_start + row, keys_of_row(p, s, batch, row), pick);
 }
 
 // The last sequence whose first claim is at most this one. Each round looks at 32.
@@ -163,7 +182,9 @@ SHARED Reach reach_under_lists(const Params *params, const Sequence *s, int32_t 
 }
 
 SHARED Reach reach_of_tile(const Params *params, Tiling tiling, const WorkTile *tile) {
-    Range rows = rows_of_tile(params, tiling, tile);
+    Range rows = rows_of_tile(params, tiling, tile), picks = {0, count_picks(&params->problem)};
+    Reach named = {picks, picks};
+    if (tiling.indexed) return named;
     if (!tiling.row_lists) return window_reach(&tile->sequence, rows);
     return tiling.streams_k ? reach_of_rows(&params->problem, &tile->sequence, tile->batch, rows)
                             : reach_under_lists(params, &tile->sequence, tile->batch, tile->head, rows);
@@ -185,7 +206,7 @@ SHARED uint32_t judge_block(const Params *params, Tiling tiling, const WorkTile 
     const TileMask *mask = &params->problem.tile_mask;
     uint32_t flags = STEP_REAL | (covers(seen_by_all, key, tiling.keys) ? 0 : STEP_EDGE);
     if (!tiling.row_lists || !present(&mask->tiles)) return flags;
-    if (tiling.streams_k && params->group > 1 && mask->tiles.stride[HEAD]) return flags | STEP_EDGE;
+    if (tiling.indexed || (tiling.streams_k && params->group > 1 && mask->tiles.stride[HEAD])) return flags | STEP_EDGE;
     int32_t kind = mask_class(mask, &tile->sequence, tile->batch, head, rows, key);
     return kind == EXA_TILE_EMPTY ? 0 : kind == EXA_TILE_FULL ? flags : flags | STEP_EDGE;
 }

@@ -42,6 +42,15 @@ SHARED Bundles bundles_of(const StreamKOrder *order, int32_t kv_heads, const Seq
     return all;
 }
 
+// Under key_indices all tokens cost the same, and count as one sequence.
+SHARED Bundles bundles_of_lists(const StreamKOrder *order, const Problem *p) {
+    Range picks = {0, count_picks(p)};
+    Bundles all = {((uint32_t)order->group + order->tile_rows - 1) / order->tile_rows, 0, TILE_COST,
+                   blocks_of(picks, order->tile_keys)};
+    all.bundles = (uint32_t)count_tokens(p) * (all.tiles * p->kv_heads / order->members), all.cost += all.blocks.end;
+    return all;
+}
+
 SHARED int32_t run_length(const StreamKOrder *order, uint32_t total_cost) {
     return max32((int32_t)((total_cost + order->teams - 1) / order->teams), SHORTEST_RUN);
 }
@@ -79,12 +88,14 @@ SHARED int32_t partial_of_team(const StreamKOrder *order, int32_t first_team, in
 }
 
 // Completes a work tile that has its sequence, with a CTA's share of a bundle. Returns false if the CTA has none.
+// `indexed` is the problem if it has key_indices, and the tile then needs no sequence.
 SHARED bool take_share(const StreamKOrder *order, const Bundles *all, uint32_t bundle, int32_t start, int32_t length,
-                       uint32_t cta, const Partials *recorded, WorkTile *tile) {
+                       uint32_t cta, const Partials *recorded, const Problem *indexed, WorkTile *tile) {
     int32_t team = (int32_t)(cta / order->members), member = (int32_t)(cta % order->members);
     uint32_t number = bundle * order->members + member;
     Share share = share_of(order, all, start + bundle * all->cost, length, team);
     tile->head = (int32_t)(number / all->tiles), tile->first = (int32_t)(number % all->tiles) * order->tile_rows;
+    if (indexed && !describe_list(indexed, order->group, tile->head, tile->first, tile)) return false;
     tile->blocks = share.blocks;
     tile->partial = share.teams > 1 ? partial_of_team(order, share.first_team, team, member) : -1;
     if (recorded && tile->partial >= 0)

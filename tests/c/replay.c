@@ -117,7 +117,7 @@ static void replay_stream_k(Replay *replay, int64_t ctas) {
             WorkTile tile = {sequence_at(&params->problem, batch), .batch = batch};
             Bundles all = bundles_at(replay, batch, &tile.sequence);
             for (Range left = bundles_in_run(&all, start, length, cta / order->members); left.begin < left.end;)
-                if (take_share(order, &all, left.begin++, start, length, cta, &params->partials, &tile))
+                if (take_share(order, &all, left.begin++, start, length, cta, &params->partials, NULL, &tile))
                     add_walk(replay, &tile, cta);
             start += (int32_t)(all.bundles * all.cost);
         }
@@ -133,10 +133,11 @@ Replay replay_sweep(const Plan *plan, const Sweep *sweep) {
                              variant->tile_keys,
                              order->tiles_keys,
                              variant->pass == FORWARD_PASS,
-                             variant->pass == DECODE_PASS || variant->pass == DECODE_THIN_PASS,
+                             variant->pass >= DECODE_PASS && variant->pass <= DECODE_LATENT_PASS,
                              variant->kind != PLAIN_KIND,
                              variant->pass == BACKWARD_FUSED_PASS,
-                             variant->kind == GENERAL_KIND};
+                             variant->kind == GENERAL_KIND,
+                             variant->addressing == BY_INDEX};
     if (replay.tiling.streams_k) {
         replay_stream_k(&replay, sweep->grid);
         return replay;

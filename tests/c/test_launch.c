@@ -259,7 +259,7 @@ static void expect_maps(const char *kernel, const CUlaunchConfig *config, const 
     const Problem *p = &a->params.problem;
     Pass pass = variant->pass;
     EXPECT(variant->type == p->type && variant->head_size >= p->head_size && value_size_of(variant) >= p->value_size);
-    if (pass == DECODE_PASS || pass == DECODE_THIN_PASS) {
+    if (pass >= DECODE_PASS && pass <= DECODE_LATENT_PASS) {
         EXPECT(a->params.stream_k.teams * a->params.stream_k.members == (int32_t)config->gridDimX);
         return; // it has no maps
     }

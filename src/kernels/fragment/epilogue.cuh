@@ -12,7 +12,7 @@ INLINE float weight_below(const Params *params, float reference, float top) {
     return reference == top ? 1 : fast_exp2((reference - top) * params->scoring.unit_log2);
 }
 
-// Kernels and the combine kernel must round this alike; see schedule/segments.h.
+// Kernels and the combine kernel must round this alike; see schedule/tiles.h.
 INLINE float fold(float earlier, float earlier_weight, float own, float own_weight) {
     return fmaf(earlier, earlier_weight, __fmul_rn(own, own_weight));
 }
@@ -91,11 +91,17 @@ INLINE bool may_be_lost(const float *x, int count) {
 INLINE bool may_be_rescued(const Params *params, float sum) { return !isnan(sum) || present(&params->problem.bias); }
 
 // A whole warp calls it, once its stores of these columns can be read.
-INLINE void rescue_row(const Params *params, const Sequence *s, int batch, int head, int row, Range columns) {
+INLINE void rescue_row(const Params *params, const Sequence *s, int batch, int head, int row, Range columns,
+                       bool may_index, bool may_take_blocks) {
     const Problem *p = &params->problem;
     const int32_t *unaligned = params->unaligned_columns;
-    Rescue rescue = {p, s, batch, unaligned[0] ? unaligned[0] : p->head_size,
-                     unaligned[1] ? unaligned[1] : p->value_size};
+    Rescue rescue = {p,
+                     s,
+                     batch,
+                     unaligned[0] ? unaligned[0] : p->head_size,
+                     unaligned[1] ? unaligned[1] : p->value_size,
+                     !may_index,
+                     !may_take_blocks};
     __syncwarp();
     // L1 may hold what was there before. Volatile loads would cost the whole kernel its uniform registers.
     __threadfence();

@@ -63,7 +63,8 @@ INLINE void replace_unset(float *x, Bits bits, float value) {
 // Takes each score through three statements in `i`: `prepare`, `evaluate` on the special function unit, and `use`.
 //
 // That unit is slow, and its pauses are free for other work. But ptxas would prepare all scores first, and use each
-// before it is ready. A woven variant spreads the stages evenly, in groups that ptxas cannot mix.
+// before it is ready. A woven variant spreads the stages evenly, in groups that ptxas cannot mix. Weaving in the
+// rounding of the weights gains nothing, and a polynomial for some exponentials loses.
 enum { WEAVE_GROUP = 2, PREPARES_AHEAD = WOVEN ? WEAVE_GROUP : 0, USES_BEHIND = WOVEN ? 3 * WEAVE_GROUP : 0 };
 INLINE bool is_score(int i) { return 0 <= i && i < SCORES; }
 #define WEAVE(prepare, evaluate, use)                                                                                  \

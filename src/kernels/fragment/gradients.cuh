@@ -36,9 +36,11 @@ INLINE int64_t row_block_of_corner(const Params *params, Corner at) {
 // With queries down: fetches the LSE and delta of this thread's rows. Rows past the end get no weight.
 INLINE void load_statistics(const Params *params, Corner at, float *lse, float *delta) {
     const RowBlocks *row_blocks = &params->row_blocks;
-    int64_t first = row_block_of_corner(params, at);
+    Lines lines = lines_of(at);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
-        uint32_t row = at.row + first_line() + 8 * r;
+        at.head = head_in(lines, 2 * r);
+        int64_t first = row_block_of_corner(params, at);
+        uint32_t row = row_in(lines, 2 * r);
         const float *mine =
             row_blocks->statistics + (first + row / row_blocks->rows) * 2 * row_blocks->rows + row % row_blocks->rows;
         bool exists = (int)row < at.sequence->queries;

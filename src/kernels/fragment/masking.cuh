@@ -66,9 +66,37 @@ INLINE Bits listed_bits_across(const Problem *p, Corner at) {
     return bits;
 }
 
+// If INDEXED, of score i; 0 if its pick is hidden. The loaders have made holes of those.
+INLINE int picked_key_of(const Problem *p, Corner at, int i) {
+    return max(key_of_pick(p, at.sequence, at.batch, at.head, at.key + first_key() + key_of(i)), 0);
+}
+
+// Likewise, its query head. `i` need not be a constant.
+INLINE int picking_head_of(Corner at, int i) {
+    return at.head * at.group + (at.row + first_line() + 8 * line_of(i)) % at.group;
+}
+
+// Those of a token's scores that the mask keeps, or else that dropout does.
+INLINE Bits picked_bits(const Problem *p, Corner at, bool of_mask) {
+    uint64_t bits = 0;
+    int row = at.sequence->queries - 1, token = at.sequence->q_start + row;
+    ROLLED_FOR (int i = 0; i < SCORES && at.sequence->keys > 0; i++) {
+        int key = picked_key_of(p, at, i), head = picking_head_of(at, i);
+        bool kept = of_mask
+                        ? mask_word(&p->tile_mask, mask_tile(&p->tile_mask, at.batch, head, token, key), token, key) >>
+                                  key % 32 &
+                              1
+                        : dropout_keeps(dropout_origin(p, at.batch, head), row, key, p->dropout_threshold);
+        bits |= (uint64_t)kept << (32 * line_of(i) + bit_of(i));
+    }
+    __syncwarp();
+    return Bits{{(uint32_t)bits, (uint32_t)(bits >> 32)}};
+}
+
 // Only a fragment on an edge needs any.
 INLINE Bits visible_bits(const Problem *p, Corner at, bool edge) {
     if (!RARELY(edge)) return Bits{};
+    if (INDEXED) return GENERAL && present(&p->tile_mask.tiles) ? picked_bits(p, at, true) : Bits{{~0U, ~0U}};
     if (!ROW_LISTS || !has_row_lists(p)) return window_bits(at);
     if (KEYS_DOWN) return listed_bits_across(p, at);
     Lines lines = lines_of(at);
@@ -109,6 +137,7 @@ INLINE void draw_survivors(const Problem *p, Corner at, bool *survives) {
 
 // Where it follows the exponentials with no branch between, its integer work runs in their shadow.
 INLINE void drop_weights(const Problem *p, Corner at, float *weights) {
+    if (INDEXED) return replace_unset(weights, picked_bits(p, at, false), 0), pin(weights, SCORES);
     bool survives[SCORES];
     if (DECODES) draw_packed_survivors(p, at, survives);
     else draw_survivors(p, at, survives);
@@ -117,6 +146,7 @@ INLINE void drop_weights(const Problem *p, Corner at, float *weights) {
 }
 
 INLINE Bits survivor_bits(const Problem *p, Corner at) {
+    if (INDEXED) return picked_bits(p, at, false);
     bool survives[SCORES];
     Bits bits = {{0, 0}};
     draw_survivors(p, at, survives);

@@ -47,7 +47,8 @@ INLINE bool needs_rescue(const Params *params, const float *x, int count, const 
 INLINE void rescue_lines(const Params *params, Corner at, int first, int stride, Range columns) {
     ROLLED_FOR (int line = first; agreed(line < 16 && place_of_line(at, line).row < at.sequence->queries);
                 line += stride)
-        rescue_row(params, at.sequence, at.batch, place_of_line(at, line).head, place_of_line(at, line).row, columns);
+        rescue_row(params, at.sequence, at.batch, place_of_line(at, line).head, place_of_line(at, line).row, columns,
+                   INDEXED, TAKES_BLOCKS);
 }
 
 // Where one line of a work tile goes: to the output, or as it is to the tile's partial.

@@ -81,6 +81,24 @@ INLINE void add_alibi(const View *alibi, Corner at, float *s) {
     }
 }
 
+// Both, where each position has a key of its own.
+INLINE void move_picked_scores(const Problem *p, Corner at, float *s) {
+    if ((!present(&p->alibi) && !present(&p->bias)) || at.sequence->keys == 0) return;
+    float room[SCORES], *moved = IN_LOCAL_MEMORY(room);
+    int row = at.sequence->queries - 1;
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) moved[i] = s[i];
+    ROLLED_FOR (int i = 0; i < SCORES; i++) {
+        int key = picked_key_of(p, at, i), head = picking_head_of(at, i);
+        if (present(&p->alibi))
+            moved[i] = fmaf(-load_float(&p->alibi, index_of(&p->alibi, at.batch, head, 0, 0)),
+                            fabsf((float)((int64_t)at.sequence->offset + row - key)), moved[i]);
+        if (present(&p->bias))
+            moved[i] += load_float(&p->bias, index_of(&p->bias, at.batch, head, at.sequence->q_start + row, key));
+    }
+    __syncwarp();
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = moved[i];
+}
+
 INLINE float cap_score(float x) { return (int)TYPE == EXA_FLOAT32 ? tanhf(x) : fast_tanh(x); }
 
 INLINE void cap_products(const Params *params, float *s) {
@@ -89,7 +107,7 @@ INLINE void cap_products(const Params *params, float *s) {
     pin(s, SCORES);
 }
 
-// Turns capped products into scores, in the unit of work->scoring.
+// Turns capped products into scores, in the unit of params->scoring.
 INLINE void finish_scores(const Params *params, Corner at, const Early *early, float *s) {
     if (!GENERAL) return;
     const Problem *p = &params->problem;
@@ -97,6 +115,7 @@ INLINE void finish_scores(const Params *params, Corner at, const Early *early, f
         UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] *= params->scoring.to_unit;
         pin(s, SCORES);
     }
+    if (INDEXED) return move_picked_scores(p, at, s);
     if (present(&p->alibi)) add_alibi(&p->alibi, at, s);
     if (present(&p->bias)) add_bias(params, at, early, s);
 }

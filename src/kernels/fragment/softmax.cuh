@@ -113,9 +113,6 @@ INLINE bool ends_segment(const Params *params, uint32_t steps_taken, int key, in
     return steps_taken % SEGMENT_STEPS == 0;
 }
 
-// The compiler cannot know that this adds nothing, and so leaves the array in memory.
-#define IN_LOCAL_MEMORY(array) ((array) + (opaque(blockDim.z) - 1))
-
 enum { FOLDED_AT_ONCE = 16 };
 
 // `x` is multiplied by `own`, and the earlier sums by `earlier`, for each of a thread's two lines.

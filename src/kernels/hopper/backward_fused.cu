@@ -1,5 +1,11 @@
-// The backward pass in one sweep, with the same bits on every run. Each consumer warpgroup owns 64 of a work tile's
-// keys, with their dK and dV, and computes one half of each step's dQ.
+// The backward pass in one sweep, with the same bits on every run. A CTA stays on its SM, keeps a tile of K and V, and
+// streams Q and dO past it.
+//
+//   Warp 0, the producer   claims work tiles, publishes each step (step_full), and loads it (see key_tiles.cuh).
+//   Consumer warpgroups    own 64 keys each, with their dK and dV. They trade dS through shared memory (ds_full,
+//                          ds_empty), and each computes half of a step's dQ (dq_full).
+//   Writer warps           add that to its sums in global memory when a semaphore says so, and free the room
+//   (dq_empty).
 //
 // Key tiles add to a block of dQ in rising order. The first stores its share and the last rounds the sum into the
 // gradient, so no other kernel has to clear or convert the sums.
@@ -17,7 +23,7 @@ enum {
 // barrier and its phase.
 enum { ROTATES = WRITERS > WARPGROUPS, ROUND = WARPGROUPS * WRITERS };
 static_assert(FUSED && WARPGROUPS == 2 && QUERY_BOXES * BOXES == 2, "each warpgroup computes 64 x 64 of dQ");
-static_assert(WRITERS == 2 || WRITERS == 3, "each buffer needs a writer, and the leader has only three siblings");
+static_assert(WRITERS == 2 || WRITERS == 3, "each buffer needs a writer, and the producer has only three siblings");
 static_assert((int)VALUES == D, "dK and dV have the same size");
 
 typedef struct {
@@ -92,6 +98,7 @@ INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uin
     commit_stores();
     if (ROTATES) finish_with_buffer(job);
     await_stores_written();
+    // A relaxed store would let the next key tile add before these sums have landed.
     store_release(semaphore, flags >> STEP_FLAG_BITS);
 }
 
@@ -177,6 +184,7 @@ INLINE void step(Consumer *c, const Params *params, bool add) {
     float2 held[2][WIDTH / 2];
     Early early;
 
+    // 1. S' = K Q' and dP' = V dO'.
     await_rows(at);
     uint32_t early_flags = step_at(at->step)->flags;
     lse = hold_statistics(lse, held[0]);
@@ -190,6 +198,7 @@ INLINE void step(Consumer *c, const Params *params, bool add) {
     Bits visible = visible_bits(&params->problem, corner_at(at), at->flags & STEP_EDGE);
     start_early(params, corner_at(at), &early);
 
+    // 2. The weights P, under the second product, and then dS = P * (dP - delta).
     MMA_WAIT(1);
     pin(s, SCORES);
     start_gradients(params, corner_at(at), &early, s, lse);
@@ -205,6 +214,7 @@ INLINE void step(Consumer *c, const Params *params, bool add) {
         store_matrix(matrix_address(shared_address(OWN->ds[at->step % 2][i / 4]) + at->warp * WARP_BOX_BYTES, i % 4),
                      ds + 4 * i);
 
+    // 3. The previous step's dQ = dS K, and this one's dV += P' dO and dK += dS' Q.
     if (!READS_EARLY && c->owed) await_owed_ds(c);
     take_turn(at->warp);
     issue_dq(c, dq);
@@ -216,6 +226,7 @@ INLINE void step(Consumer *c, const Params *params, bool add) {
     __syncwarp();
     release(&OWN->ds_full[at->step % 2]);
 
+    // 4. dQ goes to its writer, under the other two.
     MMA_WAIT(1);
     hand_over_dq(c, params, dq);
     MMA_WAIT(0);

@@ -1,5 +1,8 @@
 // The backward sweep for dK and dV, at head sizes where one of them fills a warpgroup's registers. Both warpgroups work
 // on the same 64 keys: the first recomputes the weights and owns dV, the second computes dP and owns dK.
+//
+// Warp 0, the producer, keeps K and V and streams Q and dO past them (see key_tiles.cuh). In each step, a warp of the
+// first warpgroup hands what it made of the weights to its twin in the second (slopes_full).
 #include "kernels/fragment/gradients.cuh"
 #include "kernels/hopper/key_tiles.cuh"
 
@@ -38,13 +41,14 @@ INLINE void receive_slopes(const Params *params, const Cursor *at, const Early *
     }
 }
 
-INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t *pieces, float *sums, bool add) {
+INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t *matrices, float *sums, bool add) {
     float x[SCORES];
     uint32_t packed[SCORES / 2];
     Early early;
+    // 1. S' = K Q', or dP' = V dO'.
     await_rows(at);
     mma_fence();
-    issue_scores(x, k_steps_of(!owns_dk), owns_dk ? TILES->v : TILES->k[0], 0, pieces, HELD_K_STEPS,
+    issue_scores(x, k_steps_of(!owns_dk), owns_dk ? TILES->v : TILES->k[0], 0, matrices, HELD_K_STEPS,
                  TILES->rows[at->rows.stage][owns_dk]);
     read_flags(at);
     Bits visible = visible_bits(&params->problem, corner_at(at), !owns_dk && at->flags & STEP_EDGE);
@@ -53,10 +57,12 @@ INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t 
     pin(x, SCORES);
     if (at->flags & STEP_LAST) release(&TILES->k_empty[0]), release(&TILES->v_empty);
 
+    // 2. The weights P, or from them dS.
     if (owns_dk) receive_slopes(params, at, &early, x);
     else send_slopes(params, at, &early, visible, x);
     pack_fragment(packed, x);
 
+    // 3. dV += P' dO, or dK += dS' Q.
     mma_fence();
     issue_weighted_sum(sums, 16 * k_steps_of(owns_dk), packed, TILES->rows[at->rows.stage][!owns_dk], add);
     mma_commit();
@@ -70,10 +76,10 @@ INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
     for (Cursor at = {warp}; await_work_tile(&at); at.work_tile++) {
         float sums[D / 2];
         float4 earlier[D / 8];
-        uint32_t pieces[4 * HELD_K_STEPS + 1];
+        uint32_t matrices[4 * HELD_K_STEPS + 1];
         UNROLLED_FOR (int k = 0; k < HELD_K_STEPS; k++)
-            load_tile_matrix(pieces + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, 16 * warp % TILE_KEYS, k);
-        WALK_IN_SEGMENTS(step(&a->params, &at, owns_dk, pieces, sums, add), at.flags & STEP_LAST,
+            load_tile_matrix(matrices + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, 16 * warp % TILE_KEYS, k);
+        WALK_IN_SEGMENTS(step(&a->params, &at, owns_dk, matrices, sums, add), at.flags & STEP_LAST,
                          fold_sums(earlier, resumes, sums, 8 * k_steps_of(owns_dk)));
 
         await_rows(&at);

@@ -1,4 +1,6 @@
 // The backward sweep for dQ, at head sizes too large for the fused schedule. Each consumer warpgroup owns 64 rows.
+//
+// Its warps and barriers are those of forward.cu, but dO stays beside Q, and dQ leaves through a spare buffer of K.
 #include "kernels/fragment/gradients.cuh"
 #include "kernels/hopper/load/keys.cuh"
 
@@ -9,6 +11,7 @@ INLINE void step(const Params *params, Cursor *at, float *dq, const float *lse, 
     float s[SCORES], dp[SCORES];
     uint32_t ds[SCORES / 2];
     Early early;
+    // 1. S = Q K' and dP = dO V'.
     await_keys(at);
     read_flags(at);
     Bits visible = visible_bits(&params->problem, corner_at(params, at), at->flags & STEP_EDGE);
@@ -21,6 +24,7 @@ INLINE void step(const Params *params, Cursor *at, float *dq, const float *lse, 
     pass_turn(at->warp);
     start_early(params, corner_at(params, at), &early);
 
+    // 2. The weights P, under the second product, and then dS = P * (dP - delta).
     MMA_WAIT(1);
     pin(s, SCORES);
     start_gradients(params, corner_at(params, at), &early, s, lse);
@@ -32,6 +36,7 @@ INLINE void step(const Params *params, Cursor *at, float *dq, const float *lse, 
     finish_gradients(params, corner_at(params, at), &early, at->flags & STEP_EDGE, visible, s, dp, lse, delta);
     pack_fragment(ds, dp);
 
+    // 3. dQ += dS K.
     mma_fence();
     issue_weighted_sum(dq, D, ds, TILES->k[at->k.stage], add);
     mma_commit();

@@ -1,4 +1,5 @@
-// The bias's gradient.
+// The bias's gradient. A CTA is one warpgroup, whose loads by TMA share one barrier (score_tiles.cuh). It owns a tile
+// of the gradient, and sums dS over a slice of all that the tile was broadcast to (fragment/bias_tiles.cuh).
 #include "kernels/fragment/bias_tiles.cuh"
 #include "kernels/hopper/score_tiles.cuh"
 

@@ -1,71 +1,20 @@
-// Sequences with few queries. A tile holds all the heads of a group.
+// Sequences with few queries, or under key_indices single tokens. A tile holds the heads of a group.
 //
-// Under a stream of keys, fetching an instruction for the first time takes microseconds. So nothing here is compiled
-// twice, and in plain variants an empty work tile takes all warps through their code while the producer reads the
-// lengths.
-#include "kernels/hopper/load/gather.cuh"
-#include "kernels/hopper/load/keys.cuh"
-#include "kernels/hopper/mainloop.cuh"
-#include "kernels/scheduler/stream_k.cuh"
+// Warp 0, the producer, walks the CTA's run of keys and publishes each step (step_full). Eight gathering warps bring Q
+// and K, or V (q_full, k_full, v_full). One consumer warpgroup frees the buffers again (q_empty, k_empty, v_empty).
+#include "kernels/hopper/decoding.cuh"
 
-static_assert(sizeof(QueryTiles) <= HOPPER_SHARED_BYTES, "shared memory");
-static_assert(GATHERS && !LATE_GUARD && !HELD_K_STEPS, "an item's first step must be like any other");
-
-// It touches no global memory, so it need not wait for the previous kernel.
-INLINE void produce_empty_tile(Producer *producer) {
-    Step step = {{0, 0, 0, 0}, STEP_FIRST | STEP_LAST | STEP_EDGE};
-    if (lane() == 0) *next_tile(producer) = WorkTile{}, publish_step(&TILES->queues, 0, step);
-    advance(&producer->k, K_STAGES), producer->steps++, producer->work_tiles++;
-}
-
-INLINE void produce_stream_k(const Arguments *a) {
-    Producer producer = {{0, 1}, {0, 1}};
-    Run run;
-    if (!GENERAL) produce_empty_tile(&producer);
-    start_run(&a->params, &run, true);
-    while (find_tile(&a->params, &run, true, next_tile(&producer)))
-        produce_tile(a, &producer, reach_of_tile(&a->params, TILING, next_tile(&producer)));
-    hand_over_empty(&producer, true);
-}
-
-// Returns whether it needs a rescue.
-INLINE bool store_output(const Params *params, uint32_t number, int warp, const Softmax *rows, const float *o) {
-    const WorkTile *work_tile = work_tile_at(number);
-    Corner at = corner_of(params, number, warp);
-    int column = warp / 4 * VALUES + first_position(), columns[2];
-    Delivery lines[2];
-    UNROLLED_FOR (int r = 0; r < 2; r++) {
-        HeadRow mine = place_of_line(at, first_line() + 8 * r);
-        lines[r] = deliver_line(params, work_tile, first_line_of(warp) + first_line() + 8 * r, mine, column == 0,
-                                rows->reference[r], sum_of_row(rows, r));
-        columns[r] = mine.row < at.sequence->queries ? params->problem.value_size - column : 0;
-        __syncwarp();
-    }
-    float factor[2] = {lines[0].factor, lines[1].factor};
-    bool is_whole = uniform(work_tile->partial) < 0, lost = needs_rescue(params, o, VALUES / 2, factor) && is_whole;
-    if (RARELY(present(&params->problem.out_rest) && is_whole))
-        store_rest(params, at, warp / 4 * VALUES, o, VALUES, factor);
-    UNROLLED_FOR (int r = 0; r < 2; r++) {
-        bool wide = lines[r].to.is_float32;
-        char *first = lines[r].to.first + column * (wide ? 4 : 2);
-        UNROLLED_FOR (int i = 2 * r; i < VALUES / 2; i += 4)
-            store_pair(first, position_of(i), position_of(i) < columns[r], wide, TYPE, o[i] * factor[r],
-                       o[i + 1] * factor[r]);
-    }
-    return lost;
-}
-
-INLINE void consume(const Arguments *a, int warp) {
-    TAKE_REGISTERS(CONSUMER_REGISTERS);
-    const Params *params = &a->params;
+INLINE void consume(const Params *params, int warp) {
     Consumer state = {}, *c = &state;
     Folds folds;
-    for (c->at.warp = warp; begin_tile(c, params);) {
+    for (c->at.warp = warp; begin_tile(c, params); end_segment(c, params, &folds)) {
         c->rows = Softmax{{-INFINITY, -INFINITY}};
         int done = 0;
         ROLLED_FOR (;; done++) {
+            // 1. This step's scores, and the P V of the one before.
             issue_qk(c);
             issue_pv(c, done > 1); // the first is dropped: a product under a condition would serialize the others
+            // 2. The softmax, under that P V.
             prepare_scores(c, params);
             MMA_WAIT(1);
             later_softmax(c, params, done > 0);
@@ -75,28 +24,9 @@ INLINE void consume(const Arguments *a, int warp) {
         }
         issue_pv(c, done > 0);
         await_output(c, true);
-        if (RARELY(c->at.flags & STEP_FOLDS)) {
-            fold_rows(params, folds.rows, c->at.flags, &c->rows, NULL);
-            fold_output(folds.rows, folds.o, c->at.flags, c->o, VALUES / 2);
-            if (c->at.flags & STEP_CONTINUES) continue;
-        }
-        if (RARELY(store_output(params, c->at.work_tile, warp, &c->rows, c->o)))
-            rescue_warp(c, params, c->at.work_tile);
-        c->at.work_tile++;
     }
 }
 
 KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Arguments a) {
-    int warp = uniform(threadIdx.x / 32);
-    TILES->holes[0][0] = touch_argument(&a.params);
-    if (threadIdx.x == 0) init_query_tiles();
-    __syncthreads();
-    if (warp < 4) {
-        GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
-        if (warp == 0) produce_stream_k(&a);
-    } else if (warp >= 4 + CONSUMER_WARPS) {
-        gather(&a.params, warp - 4 - CONSUMER_WARPS);
-    } else {
-        consume(&a, warp - 4);
-    }
+    run_decoding_warps(&a, move_key_strip, consume);
 }

@@ -118,7 +118,7 @@ INLINE Corner corner_of(const Params *params, const WorkTile *work_tile) {
                   (uint32_t)params->group};
 }
 
-// Each operand's registers are loaded again as soon as they have been used.
+// Each operand's registers are loaded again as soon as they have been used. Prefetching into L2 only slows the stream.
 INLINE void walk_keys(const Params *params, const WorkTile *work_tile, Range blocks, int warp, Sums *sums) {
     const Problem *p = &params->problem;
     Reach reach = window_reach(&work_tile->sequence, rows_of_tile(params, TILING, work_tile));

@@ -1,4 +1,13 @@
-// The forward pass: CTAs claim tiles of one head's queries.
+// The forward pass. A CTA stays on its SM, keeps a tile of queries, and streams keys and values past it.
+//
+//   Warp 2, the scheduler   claims the next work tile (tile_found) when the producer asks for it (tile_wanted).
+//   Warp 0, the producer    finds the tile's steps, publishes each (step_full), and loads Q and K by TMA (q_full,
+//   k_full). Warps 1 and 3           follow the steps: the first loads V (v_full), the second K if it lies in pages.
+//   Consumer warpgroups     own 64 lines each, and free the buffers (q_empty, k_empty, v_empty). In ping-pong they take
+//                           turns at the tensor cores, through named barriers.
+//   A last warpgroup        if there is one, gathers the rows that TMA cannot load, or widens an e4m3 V.
+//
+// The main loop is take_later_steps. Around it, change_tiles hides one work tile's epilogue under the next one's start.
 #include "kernels/hopper/load/dequantize.cuh"
 #include "kernels/hopper/load/gather.cuh"
 #include "kernels/hopper/load/keys.cuh"
@@ -68,13 +77,16 @@ typedef struct {
 INLINE bool take_later_steps(Consumer *c, const Params *params) {
     bool any = false;
     ROLLED_FOR (; !(c->at.flags & STEP_LAST); any = true) {
+        // 1. S = Q K' of this step, and O += P V of the one before.
         await_keys(&c->at);
         if (FP8) read_flags(&c->at), read_scales(c); // before the products and the dequantizing slow shared memory
         issue_qk(c);
         issue_pv(c, any);
         if (!CAPS_IN_TURN) pass_turn(c->at.warp);
+        // 2. What needs no scores: the mask's bits, and the bias.
         if (!FP8) read_flags(&c->at);
         prepare_scores(c, params);
+        // 3. The online softmax, under that P V.
         MMA_WAIT(1);
         later_softmax(c, params, true);
     }
@@ -173,6 +185,6 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
     __syncthreads();
     if (warp < 4) run_producer_warps(&a, warp);
     else if (WIDENS && warp >= 4 + CONSUMER_WARPS) dequantize_values(warp - 4 - CONSUMER_WARPS);
-    else if (GATHERS && warp >= 4 + CONSUMER_WARPS) gather(&a.params, warp - 4 - CONSUMER_WARPS);
+    else if (GATHERS && warp >= 4 + CONSUMER_WARPS) gather(&a.params, warp - 4 - CONSUMER_WARPS, move_key_strip);
     else consume(&a, warp - 4);
 }

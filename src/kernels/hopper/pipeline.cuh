@@ -16,12 +16,13 @@ enum {
     // A CTA's warps are the producer's warpgroup, the consumers, and those that gather or dequantize.
     LOADER_WARPS = GATHERS || WIDENS ? 4 * (3 - WARPGROUPS) : 0,
     THREADS = 32 * (4 + CONSUMER_WARPS + LOADER_WARPS),
-    PRODUCER_REGISTERS = WARPGROUPS == 1   ? 56
-                         : WARPGROUPS == 3 ? 32
-                         : DECODES         ? 40
-                                           : 24,
+    PRODUCER_REGISTERS = WARPGROUPS == 1     ? 56
+                         : WARPGROUPS == 3   ? 32
+                         : DECODES || HALVES ? 40
+                                             : 24,
     LOADER_REGISTERS = WIDENS            ? 40
                        : WARPGROUPS == 1 ? 112
+                       : MLA             ? 88
                                          : 72,
     CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS - LOADER_WARPS / 4 * LOADER_REGISTERS) / WARPGROUPS / 8 * 8,
 };
@@ -89,11 +90,11 @@ INLINE void await_empty(Barrier *free, uint32_t phase) {
 
 // Warpgroups take turns at the tensor cores, so that one's products hide another's exponentials.
 INLINE void take_turn(int warp) {
-    if (PING_PONG) named_sync(1 + warp / 4);
+    if (PING_PONG) named_sync(1 + warp / 4, 256);
 }
 
 INLINE void pass_turn(int warp) {
-    if (PING_PONG) named_arrive(1 + (warp / 4 + 1) % WARPGROUPS);
+    if (PING_PONG) named_arrive(1 + (warp / 4 + 1) % WARPGROUPS, 256);
 }
 
 INLINE void start_ping_pong(int warp) {

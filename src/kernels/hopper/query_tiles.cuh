@@ -14,9 +14,10 @@ enum {
     // A loading warp moves a strip of rows at a time, each looked up by one lane.
     EVEN_STRIP = TILE_KEYS / (GATHERS ? KEY_WARPS : 1),
     STRIP = EVEN_STRIP < 32 ? EVEN_STRIP : 32,
-    STRIP_ARRIVALS = 32 + 1, // each lane's copies, and the warp's own stores
+    STRIP_ARRIVALS = 32 + 1,   // each lane's copies, and the warp's own stores
+    HANDOVER_BYTES = 9 * 1024, // MLA has no buffers of values, and passes weights between its warpgroups there
 };
-static_assert(K_STAGES + 3 + HAS_SCHEDULER <= QUEUE, "an item would be overwritten while it is still being stored");
+static_assert(K_STAGES + 3 + HAS_SCHEDULER <= QUEUE, "a work tile would be overwritten while it is still being stored");
 static_assert(!MLA || V_STAGES == K_STAGES, "latent values share the buffers of their keys");
 
 typedef struct {
@@ -26,10 +27,10 @@ typedef struct {
     Barrier tile_wanted, tile_found;                                     // between the producer and the scheduler warp
     Reach reach;                                                         // of the work tile found
     HeadRow fragments[PACKS ? QUEUE : 1][TILE_QUERIES / FRAGMENT_LINES]; // where those of each work tile lie
-    __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each key whose page lies outside the pool
+    __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each missing page's key, and hidden pick
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
     char k[K_STAGES][KEY_STAGE_BYTES];
-    char v[V_STAGES][MLA ? 1 : (1 + HALVES) * VALUE_TILE_BYTES];
+    char v[V_STAGES][MLA ? HANDOVER_BYTES / V_STAGES : (1 + HALVES) * VALUE_TILE_BYTES];
 } QueryTiles;
 
 #define TILES ((QueryTiles *)shared_memory)
@@ -38,7 +39,7 @@ INLINE void init_query_tiles(void) {
     init_barriers(TILES->queues.step_full, QUEUE, 1);
     init_barriers(TILES->q_full, Q_STAGES, KEY_WARPS ? TILE_QUERIES / STRIP * STRIP_ARRIVALS : 1);
     int gathered_keys = TILE_KEYS / STRIP * STRIP_ARRIVALS;
-    init_barriers(TILES->k_full, K_STAGES, KEY_WARPS ? gathered_keys : 1);
+    init_barriers(TILES->k_full, K_STAGES, KEY_WARPS ? gathered_keys + MLA : 1); // see await_room
     init_barriers(TILES->v_full, V_STAGES, VALUE_WARPS ? gathered_keys : WIDENS ? DEQUANTIZING_WARPS : 1);
     init_barriers(TILES->q_empty, Q_STAGES, CONSUMER_WARPS);
     init_barriers(TILES->k_empty, K_STAGES, CONSUMER_WARPS + DEQUANTIZING_WARPS);
@@ -95,8 +96,7 @@ INLINE void await_stage(Barrier *full, uint32_t phase) {
 INLINE void await_keys(const Cursor *at) { await_stage(&TILES->k_full[at->k.stage], at->k.phase); }
 
 INLINE void await_values(const Cursor *at) {
-    // MLA's values came with their keys, and this passes at once.
-    await_stage(MLA ? &TILES->k_full[at->v.stage] : &TILES->v_full[at->v.stage], at->v.phase);
+    if (!MLA) await_stage(&TILES->v_full[at->v.stage], at->v.phase); // MLA's came with their keys
 }
 
 INLINE const char *values_at(const Cursor *at) {

@@ -3,11 +3,8 @@
 #pragma once
 
 #include "kernels/fragment/fragment.cuh"
+#include "kernels/ptx/copies.cuh"
 #include "kernels/ptx/mma.cuh"
-#include "kernels/ptx/tma.cuh"
-
-// Tiles in shared memory, and products of them. A tile of n rows is some boxes of n x BOX_COLUMNS elements; products
-// leave out the columns of its last box that lie past the variant's size.
 
 enum {
     QUERY_TILE_BYTES = TILE_QUERIES * BOXES * ROW_BYTES,

@@ -1,4 +1,5 @@
-// The backward sweep for dK and dV.
+// The backward sweep for dK and dV. A CTA takes a tile of keys, and walks its queries once for each slice of the
+// gradients' columns. All warps load and multiply; sweep.cuh has the steps.
 #include "kernels/portable/sweep.cuh"
 
 INLINE void store_slice(const Params *params, bool of_values, int column, const float *sums) {

@@ -1,4 +1,5 @@
-// The backward sweep for dQ.
+// The backward sweep for dQ. A CTA takes a tile of queries, and walks its keys once for each slice of the gradient's
+// columns. All warps load and multiply; sweep.cuh has the steps.
 #include "kernels/portable/sweep.cuh"
 
 KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {

@@ -1,4 +1,6 @@
 // Sequences with few queries. A tile holds all the heads of a group, and each CTA takes an equal run of keys.
+//
+// Its steps are those of forward.cu. The first warp finds the work tiles.
 #include "kernels/portable/mainloop.cuh"
 #include "kernels/scheduler/stream_k.cuh"
 

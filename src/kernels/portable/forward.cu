@@ -1,4 +1,7 @@
 // The forward pass: a CTA takes one tile of one head's queries.
+//
+// All warps load and multiply, and only CTA-wide barriers part them. In each step of mainloop.cuh, V loads under
+// S = Q K', and the next K under the softmax and O += P V.
 #include "kernels/portable/mainloop.cuh"
 
 KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {

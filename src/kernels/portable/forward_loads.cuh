@@ -13,7 +13,7 @@ enum {
 static_assert(2 * STAGE_BYTES + (STREAMS ? 0 : QUERY_BYTES) == SHARED_BYTES, "shared memory");
 static_assert(GATHERS || !STREAMS, "only gathering loads part of a row");
 
-// A bit for each of a step's keys whose page lies outside the pool.
+// A bit for each of a step's keys whose page lies outside the pool, or that a hidden pick stands for.
 static __shared__ uint32_t holes[MASK_WORDS];
 
 typedef struct {
@@ -45,26 +45,38 @@ INLINE Place look_up(const Problem *p, Step step, bool notes_holes) {
     Tile tile = key_tile(0);
     int key = step.first + my_row_in(tile), bytes = strip_of(tile) / 8;
     bool wanted = (int)my_lane() < strip_of(tile) && covers(own.reach.any, key, 1);
-    Place place = wanted ? place_of_key(p, own.work_tile.batch, own.work_tile.sequence.k_start, key) : Place{-1, 0};
+    const WorkTile *work_tile = &own.work_tile;
+    if (INDEXED && wanted) key = key_of_pick(p, &work_tile->sequence, work_tile->batch, work_tile->head, key);
+    Place place =
+        wanted && key >= 0 ? place_of_key(p, work_tile->batch, work_tile->sequence.k_start, key) : Place{-1, 0};
     if (!notes_holes) return place;
-    uint32_t missing = __ballot_sync(ALL_LANES, wanted && place.batch < 0);
+    uint32_t missing = __ballot_sync(ALL_LANES, (INDEXED || wanted) && place.batch < 0);
     if ((int)my_lane() < bytes) ((uint8_t *)holes)[my_warp() * bytes + my_lane()] = missing >> 8 * my_lane();
     return place;
 }
 
-INLINE void load_band(const Params *params, Loads *loads, Step step, int column) {
+INLINE float gather_keys(const Params *params, const Loads *loads, Step step, bool of_values, int column) {
     const Problem *p = &params->problem;
+    int boxes = of_values ? SLICE_BOXES : BAND_BOXES, unaligned = unaligned_columns(params, of_values);
+    Range columns = {column, of_values ? p->value_size : p->head_size};
+    Place place = look_up(p, step, !of_values);
+    if (!RARELY(is_blockwise(p, of_values)))
+        return gather_rows(key_tile(loads->stage), boxes, of_values ? &p->v : &p->k,
+                           of_values ? &p->v_scale : &p->k_scale, loads->key_head, place, columns, unaligned);
+    if (unaligned) columns.end = unaligned;
+    read_blockwise_strip(key_tile(loads->stage), boxes, p, of_values, loads->key_head, place, columns);
+    return 0;
+}
+
+INLINE void load_band(const Params *params, Loads *loads, Step step, int column) {
     if (!GATHERS) return copy_rows(key_tile(loads->stage), BAND_BOXES, from_row(loads->keys, step.first));
-    loads->scale = gather_rows(key_tile(loads->stage), BAND_BOXES, &p->k, &p->k_scale, loads->key_head,
-                               look_up(p, step, true), Range{column, p->head_size}, unaligned_columns(params, false));
+    loads->scale = gather_keys(params, loads, step, false, column);
     if (STREAMS) load_queries(params, loads, column);
 }
 
 INLINE void load_slice(const Params *params, Loads *loads, Step step, int column) {
-    const Problem *p = &params->problem;
     if (!GATHERS) return copy_rows(key_tile(loads->stage), SLICE_BOXES, from_row(loads->values, step.first));
-    loads->scale = gather_rows(key_tile(loads->stage), SLICE_BOXES, &p->v, &p->v_scale, loads->key_head,
-                               look_up(p, step, false), Range{column, p->value_size}, unaligned_columns(params, true));
+    loads->scale = gather_keys(params, loads, step, true, column);
 }
 
 // Starts all that the first step's scores need.
@@ -87,7 +99,7 @@ INLINE Loads start_loads(const Params *params, Step step) {
 INLINE uint32_t await_stage(const Problem *p, Loads *loads, bool slice) {
     uint32_t full = STREAMS ? loads->stage : slice * STAGE_BYTES;
     await_copies();
-    if (GATHERS)
+    if (GATHERS && !is_blockwise(p, slice))
         dequantize_rows(key_tile(full), slice ? SLICE_BOXES : BAND_BOXES, slice ? p->v.type : p->k.type, loads->scale);
     if (STREAMS && !slice) dequantize_rows(query_tile(full), BAND_BOXES, p->q.type, loads->query_scale);
     __syncthreads();

@@ -4,7 +4,7 @@
 
 #include "kernels/portable/tiles.cuh"
 #include "kernels/ptx/basics.cuh"
-#include "kernels/ptx/lane_copy.cuh"
+#include "kernels/ptx/copies.cuh"
 
 INLINE int strip_of(Tile tile) { return tile.height / WARPS; }
 INLINE int my_row_in(Tile tile) { return my_warp() * strip_of(tile) + my_lane(); }
@@ -30,6 +30,21 @@ INLINE void copy_unaligned_strip(Tile tile, int boxes, const View *view, Address
         else if (!FLOAT32 || view->type != TYPE)
             *to = load_unaligned_chunk(view, 2, from, chunk * CHUNK_ELEMENTS, columns);
         else *to = load_unaligned_chunk(view, 4, from, chunk * CHUNK_ELEMENTS, columns);
+    }
+}
+
+// Each lane gives the place of my_row_in(tile). The rows arrive dequantized, an element at a time.
+INLINE void read_blockwise_strip(Tile tile, int boxes, const Problem *p, bool of_values, int head, Place mine,
+                                 Range columns) {
+    ROLLED_FOR (int within = 0; within < strip_of(tile); within++) {
+        Place place = {__shfl_sync(ALL_LANES, mine.batch, within), __shfl_sync(ALL_LANES, mine.row, within)};
+        ROLLED_FOR (int n = my_lane(); n < boxes * BOX_ELEMENTS; n += 32) {
+            bool real = place.batch >= 0 && columns.begin + n < columns.end;
+            float x = real ? key_number(p, of_values, head, place, columns.begin + n) : 0;
+            char *chunk = shared_memory + chunk_offset(tile, my_warp() * strip_of(tile) + within, n / CHUNK_ELEMENTS);
+            if (FLOAT32) ((float *)chunk)[n % CHUNK_ELEMENTS] = x;
+            else ((uint16_t *)chunk)[n % CHUNK_ELEMENTS] = pack_pair(TYPE, x, 0);
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 // one chunk lie in different banks.
 #pragma once
 
-#include "kernels/ptx/lane_copy.cuh"
+#include "kernels/ptx/copies.cuh"
 #include "kernels/variant.cuh"
 
 enum {

@@ -32,9 +32,11 @@ INLINE void barrier_wait(Barrier *barrier, uint32_t phase) {
                  : "memory");
 }
 
-// Between two warpgroups.
-INLINE void named_sync(int name) { asm volatile("bar.sync %0, 256;" ::"r"(name) : "memory"); }
-INLINE void named_arrive(int name) { asm volatile("bar.arrive %0, 256;" ::"r"(name) : "memory"); }
+// Between so many threads.
+INLINE void named_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+INLINE void named_arrive(int name, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 
 // Orders ordinary accesses before those of TMA and the tensor cores.
 INLINE void fence_shared(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

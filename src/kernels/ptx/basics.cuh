@@ -5,8 +5,6 @@
 
 #include "core/view.h"
 
-// Lanes, launch order and arithmetic.
-
 #define INLINE static __device__ __forceinline__
 #define UNROLLED_FOR _Pragma("unroll") for
 #define RARELY(condition) __builtin_expect(condition, 0)
@@ -114,6 +112,9 @@ INLINE int opaque(int x) {
     asm volatile("" : "+r"(x));
     return x;
 }
+
+// The compiler cannot know that this adds nothing, and so leaves the array in memory.
+#define IN_LOCAL_MEMORY(array) ((array) + (opaque(blockDim.z) - 1))
 
 INLINE float warp_sum(float x) {
     UNROLLED_FOR (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);

@@ -132,59 +132,67 @@ INLINE bool combine_share(const Params *params, const Partials *all, bool weighs
     return __any_sync(ALL_LANES, lost);
 }
 
-SELDOM_CALLED void rescue_share(const Params *params, const Partials *all, uint32_t unit) {
-    const Partial *partial = &all->records[unit >> combine_share_bits(all)];
-    Spread spread = spread_of(params, all, partial, unit & low_bits(combine_share_bits(all)));
-    Sequence s = sequence_at(&params->problem, partial->batch);
-    ROLLED_FOR (int n = spread.first; n < spread.count; n += spread.apart) {
-        Task task = task_at(all, partial, spread, n);
-        if (task.at.row < partial->rows)
-            rescue_row(params, &s, partial->batch, task.at.head, task.at.row,
-                       Range{task.column, task.column + (4 << spread.across)});
+// A unit is one CTA's share of one partial. A pool's CTAs take its units in turn.
+typedef struct {
+    uint32_t first, apart;
+} Units;
+
+INLINE Units units_of_cta(const Combining *job, int pool) {
+    uint32_t first_cta = pool ? job->ends[0] : 0;
+    return {blockIdx.x - first_cta, job->ends[pool] - first_cta};
+}
+
+INLINE bool is_unit(const Partials *all, uint32_t unit) {
+    return unit >> combine_share_bits(all) < (uint32_t)(all->used ? *all->used : all->count);
+}
+
+// Looks again at all that this warp has stored.
+SELDOM_CALLED void rescue_units(const Combining *job) {
+    const Params *params = &job->params;
+    const Partials *all = &job->pools[blockIdx.x >= job->ends[0]];
+    Units units = units_of_cta(job, blockIdx.x >= job->ends[0]);
+    ROLLED_FOR (uint32_t unit = units.first; is_unit(all, unit); unit += units.apart) {
+        const Partial *partial = &all->records[unit >> combine_share_bits(all)];
+        if (!partial->splits) continue;
+        Spread spread = spread_of(params, all, partial, unit & low_bits(combine_share_bits(all)));
+        Sequence s = sequence_at(&params->problem, partial->batch);
+        ROLLED_FOR (int n = spread.first; n < spread.count; n += spread.apart) {
+            Task task = task_at(all, partial, spread, n);
+            if (task.at.row < partial->rows)
+                rescue_row(params, &s, partial->batch, task.at.head, task.at.row,
+                           Range{task.column, task.column + (4 << spread.across)}, true, true);
+        }
     }
 }
 
-// A unit is one CTA's share of one partial. Returns the next unit that needs a rescue, or one past all.
-INLINE uint32_t combine_units(const Params *params, const Partials *all, bool weighs, uint32_t unit, uint32_t ctas) {
+// Returns whether something needs a rescue. `pool` is a constant, so that its fields take no registers.
+INLINE bool combine_pool(const Combining *job, int pool, bool weighs) {
+    const Partials *all = &job->pools[pool];
+    Units units = units_of_cta(job, pool);
     int sharing = combine_share_bits(all);
+    bool lost = false;
     // A first round with nothing to combine fetches the instructions while the previous kernel still runs.
     Partial partial = {0, 0, 0, 1};
     ROLLED_FOR (bool has_work = weighs, is_real = false;; is_real = true) {
-        if (has_work && RARELY(combine_share(params, all, weighs, &partial, is_real ? unit & low_bits(sharing) : 0)))
-            return unit;
-        if (is_real) unit += ctas;
+        if (has_work)
+            lost |= combine_share(&job->params, all, weighs, &partial, is_real ? units.first & low_bits(sharing) : 0);
+        if (is_real) units.first += units.apart;
         else await_previous_kernel();
-        if (unit >> sharing >= (uint32_t)(all->used ? *all->used : all->count)) return UINT32_MAX;
-        partial = all->records[unit >> sharing], has_work = partial.splits;
+        if (!is_unit(all, units.first)) return lost;
+        partial = all->records[units.first >> sharing], has_work = partial.splits;
     }
-}
-
-// This CTA's pool, and its place among that pool's CTAs.
-typedef struct {
-    const Partials *all;
-    uint32_t cta, ctas;
-} PoolShare;
-
-INLINE PoolShare share_of_pool(const Combining *job) {
-    uint32_t second = blockIdx.x >= job->ends[0], first_cta = second ? job->ends[0] : 0;
-    return {&job->pools[second], blockIdx.x - first_cta, job->ends[second] - first_cta};
 }
 
 KERNEL __launch_bounds__(COMBINE_THREADS, 8) exa_combine(const __grid_constant__ Combining job) {
-    const Params *params = &job.params;
     if (blockIdx.x >= job.ends[1]) {
         await_previous_kernel();
-        return audit_sequences(&params->problem, blockIdx.x - job.ends[1], gridDim.x - job.ends[1]);
+        return audit_sequences(&job.params.problem, blockIdx.x - job.ends[1], gridDim.x - job.ends[1]);
     }
-    PoolShare own = share_of_pool(&job);
-    ROLLED_FOR (uint32_t unit = own.cta;; unit += own.ctas) {
-        unit = combine_units(params, own.all, true, unit, own.ctas);
-        if (unit == UINT32_MAX) return;
-        rescue_share(params, own.all, unit);
-    }
+    if (RARELY(blockIdx.x < job.ends[0] ? combine_pool(&job, 0, true) : combine_pool(&job, 1, true)))
+        rescue_units(&job);
 }
 
 KERNEL __launch_bounds__(COMBINE_THREADS, 8) exa_combine_gradients(const __grid_constant__ Combining job) {
-    PoolShare own = share_of_pool(&job);
-    combine_units(&job.params, own.all, false, own.cta, own.ctas);
+    if (blockIdx.x < job.ends[0]) combine_pool(&job, 0, false);
+    else combine_pool(&job, 1, false);
 }

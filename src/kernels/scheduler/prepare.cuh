@@ -6,37 +6,15 @@
 #include "kernels/support/scan.cuh"
 #include "kernels/support/unused.cuh"
 
-enum { PLANNER_THREADS = SCAN_THREADS, PLANNER_WARPS = SCAN_THREADS / 32 };
+enum { PLANNER_THREADS = SCAN_THREADS };
 INLINE int planner_thread(void) { return threadIdx.x; }
 INLINE void sync_planners(void) { __syncthreads(); }
 INLINE int add_before(int x, int *carry) { return cta_scan(x, false, carry); }
 INLINE void add_to_total(int *total, int x) { atomicAdd(total, x); }
-INLINE int take_place(int key, int *next);
 
 #include "schedule/planner.h"
 
-INLINE int take_place(int key, int *next) {
-    __shared__ int firsts[PLANNER_WARPS][RANK_CLASSES];
-    int *own = firsts[threadIdx.x / 32];
-    uint32_t peers = __match_any_sync(ALL_LANES, key), before = __popc(peers & low_bits(lane()));
-    for (int i = lane(); i < RANK_CLASSES; i += 32) own[i] = 0;
-    __syncwarp();
-    if (key >= 0 && before == 0) own[key] = __popc(peers);
-    __syncthreads();
-    if (threadIdx.x < RANK_CLASSES) {
-        int place = next[threadIdx.x];
-#pragma unroll 8
-        for (int warp = 0; warp < PLANNER_WARPS; warp++) {
-            int members = firsts[warp][threadIdx.x];
-            firsts[warp][threadIdx.x] = place, place += members;
-        }
-        next[threadIdx.x] = place;
-    }
-    __syncthreads();
-    int rank = key >= 0 ? own[key] + before : 0;
-    __syncwarp();
-    return rank;
-}
+static_assert((int)RANK_CLASSES == SORT_CLASSES, "as take_place has");
 
 // Offsets that fall would make sequences overlap, and key tiles wait for ever.
 INLINE void make_rising(const Problem *p, const View *given, const View *rising, bool of_keys) {
@@ -55,6 +33,7 @@ INLINE void plan_sweeps(const Preparation *job) {
     ROLLED_FOR (int of_keys = 0; of_keys < p->packed + present(&p->cu_seqlens_k); of_keys++)
         make_rising(p, of_keys ? &given->cu_seqlens_k : &given->cu_seqlens, of_keys ? &p->cu_seqlens_k : &p->cu_seqlens,
                     of_keys);
+    if (job->staged.rows) choose_staged(p, &job->staged);
     ROLLED_FOR (int i = 0; i < 2; i++) {
         const Schedule *schedule = &job->schedules[i];
         if (threadIdx.x < 2 && schedule->counters) schedule->counters[threadIdx.x] = 0;

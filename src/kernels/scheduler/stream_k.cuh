@@ -25,10 +25,12 @@ INLINE int lines_in(const Params *params, const WorkTile *work_tile) {
     return min(work_tile->sequence.queries * params->group - work_tile->first, TILE_QUERIES);
 }
 
+INLINE int count_sequences(const Problem *p) { return INDEXED ? 1 : p->batch; }
+
 // Only one warp of a CTA `records` its partials.
 INLINE void start_run(const Params *params, Run *run, bool records) {
-    run->left = Range{0, 0}, run->chunk = -((params->problem.batch + 31) / 32), run->total = run->passed = 0,
-    run->length = 1;
+    run->left = Range{0, 0}, run->chunk = -((count_sequences(&params->problem) + 31) / 32),
+    run->total = run->passed = 0, run->length = 1;
     await_previous_kernel();
     if (records && params->stream_k.splits && lane() < 2) params->partials.records[2 * blockIdx.x + lane()].splits = 0;
     __syncwarp();
@@ -39,10 +41,15 @@ INLINE bool read_chunk(const Params *params, Run *run) {
     const Problem *p = &params->problem;
     StreamKOrder order = order_of(params);
     int chunk = ++run->chunk, team = blockIdx.x / order.members, batch = 32 * abs(chunk) + lane();
-    if (32 * chunk >= p->batch || run->passed >= (team + 1) * run->length) return false;
-    run->work_tile.batch = batch, run->work_tile.sequence = batch < p->batch ? sequence_at(p, batch) : Sequence{};
-    run->all = bundles_of(&order, p->kv_heads, &run->work_tile.sequence,
-                          keys_in_reach(p, &run->work_tile.sequence, batch, ROW_LISTS));
+    if (32 * chunk >= count_sequences(p) || run->passed >= (team + 1) * run->length) return false;
+    if (INDEXED) {
+        run->all = bundles_of_lists(&order, p);
+        if (batch) run->all.bundles = 0;
+    } else {
+        run->work_tile.batch = batch, run->work_tile.sequence = batch < p->batch ? sequence_at(p, batch) : Sequence{};
+        run->all = bundles_of(&order, p->kv_heads, &run->work_tile.sequence,
+                              keys_in_reach(p, &run->work_tile.sequence, batch, ROW_LISTS));
+    }
     int cost = run->all.bundles * run->all.cost, end = warp_scan(cost, false), sum = __shfl_sync(ALL_LANES, end, 31);
     if (chunk <= 0) run->total += sum;
     if (chunk < 0) return true;
@@ -56,7 +63,7 @@ INLINE bool take_bundle(const Params *params, Run *run, bool records, WorkTile *
     StreamKOrder order = order_of(params);
     WorkTile work_tile = run->work_tile;
     bool has_share = take_share(&order, &run->all, run->left.begin++, run->start, run->length, blockIdx.x,
-                                records ? &params->partials : NULL, &work_tile);
+                                records ? &params->partials : NULL, INDEXED ? &params->problem : NULL, &work_tile);
     *next = work_tile;
     return has_share;
 }

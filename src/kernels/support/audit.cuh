@@ -22,7 +22,7 @@ INLINE void audit_sequences(const Problem *p, uint32_t block, uint32_t ctas) {
     uint32_t threads = ctas * blockDim.x, thread = block * blockDim.x + threadIdx.x;
     Fault fault = {};
     ROLLED_FOR (uint32_t index = thread; index < p->batch && !fault.kind; index += threads)
-        fault = judge_sequence(p, index);
+        fault = judge_sequence(p + opaque(0), index); // or the loop holds all that it reads of the problem in registers
     report_fault(p->report, fault);
     if (!present(&p->page_table) || p->batch == 0) return;
     uint32_t sharers = max(threads / 32 / p->batch, 1);

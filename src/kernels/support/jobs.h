@@ -17,6 +17,7 @@ enum {
 typedef struct {
     Problem given;   // with the caller's packed offsets
     Problem problem; // with a clamped and rising copy of them, in the workspace
+    StagedKeys staged;
     Schedule schedules[2];
     int32_t most_partials[2];
     View mask_spans;
@@ -30,6 +31,11 @@ typedef struct {
     Partials pools[2];
     uint32_t ends[2]; // of each pool's CTAs; any others look for bad lengths and pages
 } Combining;
+
+typedef struct {
+    Problem problem;
+    StagedKeys staged;
+} KeyStaging;
 
 typedef struct {
     MaskJob job;
@@ -51,6 +57,11 @@ SHARED int32_t slot_auditors(const Append *job) {
 SHARED int64_t auditing_threads(const Problem *p) {
     if (!has_lists(p)) return 0;
     return present(&p->page_table) ? (int64_t)p->batch * max32(p->max_keys / p->page_size / 8, 32) : p->batch + 1;
+}
+
+// Of a share of dK and dV: a warp adds one.
+SHARED int32_t count_share_slices(const Problem *p) {
+    return (int32_t)ceil_div(p->head_size + p->value_size, (int64_t)32 * COLUMN_MULTIPLE);
 }
 
 SHARED bool has_unused_rows(const Problem *p) {

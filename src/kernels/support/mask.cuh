@@ -70,7 +70,7 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_cut_mask(const __grid_constant__ M
 }
 
 // A warp for each tile of a bias, which is empty if all of it is -inf. Its first row usually tells otherwise.
-KERNEL __launch_bounds__(SUPPORT_THREADS) exa_sift_bias(const __grid_constant__ MaskJob job) {
+KERNEL __launch_bounds__(SUPPORT_THREADS, 3) exa_sift_bias(const __grid_constant__ MaskJob job) {
     enum { ROWS_IN_FLIGHT = 8 };
     int64_t index = ((int64_t)blockIdx.x * SUPPORT_THREADS + threadIdx.x) / 32;
     await_previous_kernel();

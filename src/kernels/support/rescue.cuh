@@ -11,7 +11,7 @@ INLINE void rescue_nth(const Problem *p, bool of_keys, uint64_t n) {
     if (!is_used(p, of_keys, batch, token)) return;
     batch = sequence_of_token(p, of_keys, batch, token);
     Sequence s = sequence_at(p, batch);
-    Rescue rescue = {p, &s, batch, p->head_size, p->value_size};
+    Rescue rescue = {p, &s, batch, p->head_size, p->value_size, false, true};
     if (of_keys) rescue_key(&rescue, head, token - s.k_start);
     else rescue_query(&rescue, head, token - s.q_start);
 }

@@ -1,4 +1,4 @@
-// A running sum or maximum over a CTA of SCAN_THREADS threads.
+// A running sum or maximum, and a round of a stable sort, over a CTA of SCAN_THREADS threads.
 #pragma once
 
 #include "kernels/arguments.h"
@@ -17,4 +17,30 @@ INLINE int cta_scan(int x, bool maximum, int *carry) {
     x = combine(x, threadIdx.x < 32 ? *carry : before, maximum);
     *carry = __shfl_sync(ALL_LANES, warps, 31);
     return x;
+}
+
+enum { SORT_BITS = 7, SORT_CLASSES = 1 << SORT_BITS };
+
+// Gives next[key] and raises it, to the threads in their order. A negative key takes none.
+INLINE int take_place(int key, int *next) {
+    __shared__ int firsts[SCAN_THREADS / 32][SORT_CLASSES];
+    int *own = firsts[threadIdx.x / 32];
+    uint32_t peers = __match_any_sync(ALL_LANES, key), before = __popc(peers & low_bits(lane()));
+    for (int i = lane(); i < SORT_CLASSES; i += 32) own[i] = 0;
+    __syncwarp();
+    if (key >= 0 && before == 0) own[key] = __popc(peers);
+    __syncthreads();
+    if (threadIdx.x < SORT_CLASSES) {
+        int place = next[threadIdx.x];
+#pragma unroll 8
+        for (int warp = 0; warp < SCAN_THREADS / 32; warp++) {
+            int members = firsts[warp][threadIdx.x];
+            firsts[warp][threadIdx.x] = place, place += members;
+        }
+        next[threadIdx.x] = place;
+    }
+    __syncthreads();
+    int rank = key >= 0 ? own[key] + before : 0;
+    __syncwarp();
+    return rank;
 }

@@ -4,7 +4,7 @@
 
 #include "kernels/hopper/query_tiles.cuh"
 #include "kernels/ptx/basics.cuh"
-#include "kernels/ptx/lane_copy.cuh"
+#include "kernels/ptx/copies.cuh"
 
 // Sixteen columns of every row. Lanes take different rows, which the swizzle spreads over the banks.
 INLINE void dequantize_columns(const char *narrow, uint32_t wide, int piece, bool zeros) {

@@ -4,7 +4,7 @@
 
 #include "kernels/hopper/query_tiles.cuh"
 #include "kernels/ptx/basics.cuh"
-#include "kernels/ptx/lane_copy.cuh"
+#include "kernels/ptx/copies.cuh"
 
 // One warp moves a strip of rows into a tile, from wherever each lies, and dequantizes 8-bit rows on the way.
 
@@ -12,6 +12,7 @@ enum {
     // Eight lanes take a box's columns, so the warp takes four rows at once: a band.
     BANDS = STRIP / 4,
     BANDS_IN_FLIGHT = BANDS * BOXES <= 18 ? BANDS : 16 / BOXES,
+    READS_ONCE = DECODES && !INDEXED,
     UNALIGNED_BANDS = BANDS < 4 ? BANDS : 4, // of one box; each element in flight takes a register
 };
 
@@ -44,7 +45,7 @@ INLINE void copy_strip(Strip strip, Row row) {
         uint32_t to = chunk_address(strip, band);
         UNROLLED_FOR (int box = 0; box < BOXES; box++)
             copy_chunk(to + box * strip.tile_rows * ROW_BYTES, from + 2 * column + box * ROW_BYTES,
-                       from && column + box * BOX_COLUMNS < strip.columns, cache_policy(DECODES));
+                       from && column + box * BOX_COLUMNS < strip.columns, cache_policy(READS_ONCE));
     }
 }
 
@@ -77,7 +78,7 @@ INLINE void dequantize_strip(int type, Strip strip, Row row) {
             UNROLLED_FOR (int box = 0; box < BOXES; box++)
                 bytes[i][box] =
                     load_eight_bytes(from + column + box * BOX_COLUMNS,
-                                     from && column + box * BOX_COLUMNS < strip.columns, cache_policy(DECODES));
+                                     from && column + box * BOX_COLUMNS < strip.columns, cache_policy(READS_ONCE));
         }
         if (type == EXA_FLOAT8_E4M3) store_bands(EXA_FLOAT8_E4M3, strip, row, first, bytes);
         else if (type == EXA_INT8) store_bands(EXA_INT8, strip, row, first, bytes);
@@ -122,7 +123,10 @@ INLINE void move_strip(const View *view, Strip strip, Row row, Barrier *full) {
     finish_strip(full, copied);
 }
 
-// The loading warps. They follow the producer's steps; some bring the keys and the queries, the others the values.
+INLINE void note_holes(uint32_t stage, int first, bool hole) {
+    uint32_t holes = __ballot_sync(ALL_LANES, hole);
+    if (lane() < STRIP / 8) ((uint8_t *)TILES->holes[stage])[first / 8 + lane()] = holes >> 8 * lane();
+}
 
 INLINE Row row_at(const View *view, const Scales *scales, int head, Place place) {
     if (place.batch < 0) return Row{};
@@ -142,15 +146,17 @@ INLINE void gather_queries(const Params *params, const WorkTile *work_tile, Pipe
     }
 }
 
-INLINE Place place_in_step(const Problem *p, const Step *step, int key) {
-    return place_of_key(p, step->slab.batch, step->slab.token - step->first, step->first + key);
+INLINE Place place_in_step(const Problem *p, const WorkTile *work_tile, const Step *step, int key) {
+    key += step->first;
+    if (INDEXED) key = key_of_pick(p, &work_tile->sequence, work_tile->batch, work_tile->head, key);
+    return INDEXED && key < 0 ? Place{-1, 0} : place_of_key(p, step->slab.batch, step->slab.token - step->first, key);
 }
 
 // Dequantized and unaligned rows pass through registers, which hold too few to cover memory's latency. The next step is
 // usually the block before this one, so that starts for L2 now.
 INLINE void prefetch_next_rows(const Problem *p, const View *view, const Step *step, int key, Strip strip) {
-    if (step->flags & STEP_LAST || key - TILE_KEYS < step->skipped || lane() >= STRIP) return;
-    Place place = place_in_step(p, step, key - TILE_KEYS);
+    if (INDEXED || step->flags & STEP_LAST || key - TILE_KEYS < step->skipped || lane() >= STRIP) return;
+    Place place = place_in_step(p, NULL, step, key - TILE_KEYS);
     if (place.batch < 0) return;
     const char *row = element(view, place.batch, step->slab.head, place.row, 0);
     int bytes = strip.unaligned_columns ? strip.unaligned_columns * type_bytes(view->type) : strip.columns;
@@ -159,31 +165,45 @@ INLINE void prefetch_next_rows(const Problem *p, const View *view, const Step *s
         if (done < bytes) prefetch_line(row + done);
 }
 
-INLINE void note_holes(uint32_t stage, int first, bool hole) {
-    uint32_t holes = __ballot_sync(ALL_LANES, hole);
-    if (lane() < STRIP / 8) ((uint8_t *)TILES->holes[stage])[first / 8 + lane()] = holes >> 8 * lane();
+// A strip of a step's keys or values, each lane's row of which has been looked up.
+typedef struct {
+    const Step *step;
+    bool of_values;
+    PipelineState ring;
+    int first; // in the tile
+    Place place;
+    bool is_hole;
+} KeyStrip;
+
+// It waits for the buffer if it must, and notes the holes.
+typedef void StripMover(const Problem *p, KeyStrip keys, Strip strip);
+
+INLINE void move_key_strip(const Problem *p, KeyStrip keys, Strip strip) {
+    const View *view = keys.of_values ? &p->v : &p->k;
+    uint32_t stage = keys.ring.stage;
+    Row row = row_at(view, keys.of_values ? &p->v_scale : &p->k_scale, keys.step->slab.head, keys.place);
+    if (is_eight_bit(view->type) || strip.unaligned_columns)
+        prefetch_next_rows(p, view, keys.step, keys.first + lane(), strip);
+    if (keys.of_values) barrier_wait(&TILES->v_empty[stage], keys.ring.phase); // the producer has waited for K's
+    else note_holes(stage, keys.first, keys.is_hole);
+    move_strip(view, strip, row, keys.of_values ? &TILES->v_full[stage] : &TILES->k_full[stage]);
 }
 
-INLINE void gather_keys(const Params *params, const Step *step, bool of_values, PipelineState ring, int warp) {
+INLINE void gather_keys(const Params *params, const WorkTile *work_tile, KeyStrip keys, StripMover *move) {
     const Problem *p = &params->problem;
-    const View *view = of_values ? &p->v : &p->k;
-    uint32_t tile = shared_address(of_values ? TILES->v[ring.stage] : TILES->k[ring.stage]);
-    ROLLED_FOR (int first = warp * STRIP; first < TILE_KEYS; first += KEY_WARPS * STRIP) {
-        int key = first + lane();
-        bool wanted = lane() < STRIP && key >= step->skipped && key < step->slab.rows;
-        Place place = wanted ? place_in_step(p, step, key) : Place{-1, 0};
-        Row row = row_at(view, of_values ? &p->v_scale : &p->k_scale, step->slab.head, place);
-        Strip strip = {tile + first * ROW_BYTES, TILE_KEYS, of_values ? p->value_size : p->head_size,
-                       unaligned_columns(params, of_values)};
-        if (is_eight_bit(view->type) || strip.unaligned_columns) prefetch_next_rows(p, view, step, key, strip);
-        if (of_values)
-            barrier_wait(&TILES->v_empty[ring.stage], ring.phase); // the producer has waited for the keys' buffer
-        else note_holes(ring.stage, first, wanted && place.batch < 0);
-        move_strip(view, strip, row, of_values ? &TILES->v_full[ring.stage] : &TILES->k_full[ring.stage]);
+    uint32_t tile = shared_address(keys.of_values ? TILES->v[keys.ring.stage] : TILES->k[keys.ring.stage]);
+    ROLLED_FOR (; keys.first < TILE_KEYS; keys.first += KEY_WARPS * STRIP) {
+        int key = keys.first + lane();
+        bool wanted = lane() < STRIP && key >= keys.step->skipped && key < keys.step->slab.rows;
+        keys.place = wanted ? place_in_step(p, work_tile, keys.step, key) : Place{-1, 0};
+        keys.is_hole = (INDEXED || wanted) && keys.place.batch < 0;
+        move(p, keys,
+             Strip{tile + keys.first * ROW_BYTES, TILE_KEYS, keys.of_values ? p->value_size : p->head_size,
+                   unaligned_columns(params, keys.of_values)});
     }
 }
 
-INLINE void gather(const Params *params, int warp) {
+INLINE void gather(const Params *params, int warp, StripMover *move) {
     GIVE_UP_REGISTERS(LOADER_REGISTERS);
     bool of_values = VALUE_WARPS && warp >= KEY_WARPS;
     PipelineState ring = {0, 1}, queries = {0, 1};
@@ -192,9 +212,9 @@ INLINE void gather(const Params *params, int warp) {
         const Step *step = await_step(&TILES->queues, n);
         uint32_t flags = uniform(step->flags);
         if (flags & STEP_END) break;
-        gather_keys(params, step, of_values, ring, warp);
+        work_tile += (flags & (STEP_FIRST | STEP_RESUMES)) == STEP_FIRST;
+        gather_keys(params, work_tile_at(work_tile - 1), KeyStrip{step, of_values, ring, warp * STRIP}, move);
         if (of_values || !(flags & STEP_FIRST)) continue;
-        work_tile += !(flags & STEP_RESUMES);
         gather_queries(params, work_tile_at(work_tile - 1), queries, warp);
         advance(&queries, Q_STAGES);
     }

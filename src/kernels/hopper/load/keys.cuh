@@ -109,6 +109,13 @@ INLINE void find_scales(const Problem *p, Producer *producer, Step *step) {
     step->key_scale = keys.rows > 0 ? scale_at(&p->k_scale, keys.batch, keys.head, keys.token) : 1;
 }
 
+// MLA has only two buffers, so its loaders learn of a step before its buffer is free, and look up its rows meanwhile.
+// The step then also waits for the producer, which could otherwise miss this phase.
+INLINE void await_room(const Producer *producer) {
+    barrier_wait(&TILES->k_empty[producer->k.stage], producer->k.phase);
+    if (MLA) release(&TILES->k_full[producer->k.stage]);
+}
+
 // `seen` are the keys that some row may see.
 INLINE void load_keys(const Arguments *a, Producer *producer, const WorkTile *work_tile, int key_head, Range seen,
                       int key, uint32_t flags) {
@@ -119,7 +126,7 @@ INLINE void load_keys(const Arguments *a, Producer *producer, const WorkTile *wo
     step.origin = origin_of(&a->params, work_tile->batch, work_tile->head), step.skipped = seen.begin - key;
     if (FP8) find_scales(&a->params.problem, producer, &step);
     prefetch_bias(&a->params, tile_slab(work_tile), key, step.slab.rows);
-    barrier_wait(&TILES->k_empty[producer->k.stage], producer->k.phase);
+    if (!MLA) await_room(producer);
     if (elected()) {
         publish_step(&TILES->queues, producer->steps, step);
         if (!GATHERS && !has_pages(&a->params)) {
@@ -130,12 +137,13 @@ INLINE void load_keys(const Arguments *a, Producer *producer, const WorkTile *wo
             barrier_expect(full, bytes);
         }
     }
+    if (MLA) await_room(producer);
     advance(&producer->k, K_STAGES), producer->steps++;
 }
 
 // Hands the consumers a buffer of K with nothing in it: room to stage dQ, or the news that the work has ended.
 INLINE void hand_over_empty(Producer *producer, bool ends) {
-    barrier_wait(&TILES->k_empty[producer->k.stage], producer->k.phase);
+    await_room(producer);
     if (elected()) {
         Step end = {{0, 0, 0, 0}, STEP_END};
         if (ends) publish_step(&TILES->queues, producer->steps, end);
@@ -182,7 +190,7 @@ INLINE void produce_tile(const Arguments *a, Producer *producer, Reach reach) {
         if (HAS_SCHEDULER && !has_asked && steps_beyond(&walk) < NOTICE) has_asked = true, ask_for_tile();
         if (BACKWARD && flags & STEP_FIRST) load_queries(a, producer, work_tile);
         int block = block_of(blocks, lowest_first, candidate);
-        int key = flags & STEP_REAL ? block * TILE_KEYS : work_tile->sequence.keys;
+        int key = flags & STEP_REAL ? block * TILE_KEYS : INDEXED ? reach.any.end : work_tile->sequence.keys;
         if (!BACKWARD) {
             // To the consumers, each segment is like a work tile of its own.
             int next_key = block_of(blocks, lowest_first, walk.held) * TILE_KEYS;

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/ptx/basics.cuh"
-#include "kernels/ptx/lane_copy.cuh"
+#include "kernels/ptx/copies.cuh"
 #include "kernels/ptx/mma.cuh"
 
 enum {
