@@ -11,7 +11,20 @@ from pathlib import Path
 import torch
 
 import exattn
-from bench import cells, decoding, eight_bits, lengths, models, packed_llama, races, reports, sparse, swin, traffic
+from bench import (
+    cells,
+    decoding,
+    eight_bits,
+    engine,
+    lengths,
+    models,
+    packed_llama,
+    races,
+    reports,
+    sparse,
+    swin,
+    traffic,
+)
 from bench.machine import Cpu, Gpu
 
 RACES = {
@@ -32,6 +45,7 @@ REPORTS = {
     "decode": decoding.report,
     "latent": decoding.latent_caches,
     "sparse": sparse.report,
+    "engine": engine.report,
     "quantize": eight_bits.report,
     "transformers": models.llama,
     "length": lengths.report,

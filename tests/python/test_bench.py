@@ -11,7 +11,7 @@ import exattn
 
 sys.path.append(str(Path(__file__).parents[2]))
 from bench import __main__ as bench
-from bench import cells, decoding, lengths, machine, packed_llama, reports, sparse, swin, traffic
+from bench import cells, decoding, engine, lengths, machine, packed_llama, reports, sparse, swin, traffic
 
 pytestmark = [pytest.mark.unguarded]
 
@@ -47,6 +47,12 @@ def test_latent_and_sparse_calls_are_timed(monkeypatch, capsys):
     monkeypatch.setattr(machine.Cpu, "bandwidth", 1e9)
     assert run(monkeypatch, bench.main, "latent", "sparse", "--device=cpu", "--rounds=1") == 0
     assert "backward q3" in capsys.readouterr().out
+
+
+def test_a_step_through_the_engines_back_end_is_checked_and_timed(monkeypatch, capsys):
+    monkeypatch.setitem(engine.SHAPES, "cpu", (2, 128, 20, 16))
+    assert run(monkeypatch, bench.main, "engine", "--device=cpu", "--rounds=1") == 0
+    assert capsys.readouterr().out.count("back end") == 5
 
 
 def test_the_656_bytes_stand_for_their_rows():
