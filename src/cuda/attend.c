@@ -6,7 +6,7 @@
 #include "cuda/staged_keys.h"
 #include "cuda/tensor_map.h"
 
-enum { COMBINING_CTAS = 8, STAGING_CTAS = 4 }; // on an SM
+enum { STAGING_CTAS = 4 }; // on an SM
 
 // Under packed GQA, a box has as many heads as always lie together in a tile.
 static Box box_of_queries(const Variant *variant, int32_t pack) {
@@ -93,8 +93,10 @@ static exa_status launch_preparation(Stream stream, const Problem *given, const 
     int64_t tokens = (int64_t)max32(p->queries, p->backward ? p->keys : 0) * (p->packed ? 1 : p->batch);
     int64_t threads = max64(max64(auditing_threads(p), has_unused_rows(p) ? tokens : 0),
                             max64((int64_t)32 * spans[BATCH] * spans[HEAD] * spans[ROW], plan->key_span_words));
-    int64_t helpers = clamp(ceil_div(threads, SCAN_THREADS), 1, 2 * stream.gpu->sms - 1);
-    return exa_launch_support(stream, PREPARE, 1 + helpers, &job);
+    // The planner has a thread for each sequence, and more would only slow it.
+    int32_t each = clamp(round_up(p->batch + (int64_t)1, FEWEST_SCAN_THREADS), FEWEST_SCAN_THREADS, SCAN_THREADS);
+    int64_t helpers = clamp(ceil_div(threads, each), 1, stream.gpu->sms * (SCAN_THREADS / each));
+    return exa_launch_support_of(stream, PREPARE, 1 + helpers, each, &job);
 }
 
 static exa_status launch_preparations(Stream stream, const Problem *given, const Plan *plan) {
@@ -124,15 +126,14 @@ static exa_status launch_preparations(Stream stream, const Problem *given, const
 static exa_status launch_combine(Stream stream, const Plan *plan, Partials first, Partials second) {
     const Params *params = &plan->params;
     const Problem *p = &params->problem;
-    Combining job = {*params, .pools = {first, second}};
-    uint32_t ctas = 0;
+    Combining job = {*params, .pools = {first, second}, .follows_decoding = plan->sweeps[1].variant};
+    if (!needs_preparation(plan))
+        job.starts[0] = (uint32_t)min64(ceil_div(auditing_threads(p), COMBINE_THREADS), AUDITING_CTAS);
     for (int i = 0; i < 2; i++) {
         int64_t units = (int64_t)job.pools[i].count << combine_share_bits(&job.pools[i]);
-        job.ends[i] = ctas += (uint32_t)min64(units, (int64_t)COMBINING_CTAS * stream.gpu->sms);
+        job.starts[i + 1] = job.starts[i] + (uint32_t)min64(units, (int64_t)COMBINING_CTAS * stream.gpu->sms);
     }
-    if (!needs_preparation(plan))
-        ctas += (uint32_t)min64(ceil_div(auditing_threads(p), COMBINE_THREADS), AUDITING_CTAS);
-    return exa_launch_support(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, ctas, &job);
+    return exa_launch_support(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, job.starts[2], &job);
 }
 
 static exa_status launch_chunks(Stream stream, const Plan *plan) {
@@ -165,8 +166,10 @@ exa_status exa_attend_on_gpu(Stream stream, const Problem *problem, void *worksp
     TRY(exa_plan_on_gpu(problem, stream.gpu, workspace, &plan));
     const Problem *p = &plan.params.problem;
     enum { KERNELS = 6 };
-    const Sweep *sweeps[KERNELS] = {&plan.recount,   &plan.short_sequences, &plan.staged_sweep,
-                                    &plan.sweeps[0], &plan.sweeps[1],       &plan.bias_gradient};
+    // A decoding kernel that started beside a tiled one would find L1 given to shared memory, and lose a fifth.
+    const Sweep *first = &plan.sweeps[!p->backward], *second = &plan.sweeps[p->backward];
+    const Sweep *sweeps[KERNELS] = {&plan.recount, &plan.short_sequences, first, &plan.staged_sweep,
+                                    second,        &plan.bias_gradient};
     Arguments arguments[KERNELS];
     TRY(give_report(stream.gpu, &plan.params.problem));
     TRY(exa_load_support(stream.gpu));

@@ -7,6 +7,8 @@ enum {
     FEW_QUERIES = RANGED_QUERIES, // the most that decoding is ever considered for
     LARGEST_TEAM = 8,             // its heads of one token then fill 2 KB, which memory serves best
     MOST_COST = INT32_MAX / 2,
+    SECOND_KERNEL_MICROSECONDS = 5,
+    BYTES_IN_A_MICROSECOND = 3000000,
 };
 
 bool exa_reads_cache(const Problem *p) {
@@ -45,6 +47,11 @@ static bool seems_uniform(const Problem *p) {
     return p->packed ? p->queries % p->batch == 0 && p->queries / p->batch <= FEW_QUERIES : p->queries <= FEW_QUERIES;
 }
 
+int32_t exa_longest_likely_chunk(const Problem *p) {
+    if (!p->packed) return p->queries;
+    return seems_uniform(p) ? p->queries / p->batch : p->queries - p->batch + 1;
+}
+
 static int32_t usual_queries(const Problem *p) {
     if (!may_be_mixed(p) && !p->packed) return p->queries;
     return seems_uniform(p) ? p->queries / (p->packed ? p->batch : 1) : 1;
@@ -70,6 +77,15 @@ static const Variant *choose_decoding_variant(const Params *params, int32_t fami
     return time_of_sequence(params, thin, queries) <= time_of_sequence(params, wide, queries) ? thin : wide;
 }
 
+// By taking single tokens from the tiled kernel. A cache is seldom more than a quarter full.
+static float microseconds_saved(const Params *params, const Variant *decoding, const Variant *tiled) {
+    const Problem *p = &params->problem;
+    float keys = present(&p->cu_seqlens_k) ? (float)p->keys : (float)p->batch * (float)p->max_keys / 4;
+    float bytes = 2 * keys * (float)p->kv_heads * (float)(p->head_size + p->value_size);
+    return (time_of_sequence(params, tiled, 1) - time_of_sequence(params, decoding, 1)) * bytes /
+           BYTES_IN_A_MICROSECOND;
+}
+
 // A tie goes to the decoding kernel, which needs no planner, unless there are chunks for the tiled one anyway. Under
 // batch invariance only the latter splits tiles.
 static int32_t choose_most_queries(const Params *params, const Variant *decoding, const Variant *tiled) {
@@ -79,6 +95,7 @@ static int32_t choose_most_queries(const Params *params, const Variant *decoding
     int32_t most = usual_queries(p) - 1, limit = min32(p->queries, FEW_QUERIES);
     float margin = seems_uniform(p) ? 1 : LEAST_GAIN;
     if (time_of_sequence(params, decoding, most + 1) > margin * time_of_sequence(params, tiled, most + 1)) return 0;
+    if (!seems_uniform(p) && microseconds_saved(params, decoding, tiled) < SECOND_KERNEL_MICROSECONDS) return 0;
     while (most < limit && time_of_sequence(params, decoding, most + 1) <= time_of_sequence(params, tiled, most + 1))
         most++;
     return most;

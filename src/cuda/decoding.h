@@ -11,6 +11,9 @@ bool exa_reads_cache(const Problem *p);
 void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, const Gpu *gpu, Arena *arena,
                        Sweep *sweep);
 
+// The most queries that a sequence has, if each has some. There is one.
+int32_t exa_longest_likely_chunk(const Problem *p);
+
 // Hopper's loaders leave some latent, indexed and blockwise rows to the portable family.
 bool exa_can_decode(const Params *params, int32_t family, const Gpu *gpu);
 

@@ -87,10 +87,15 @@ exa_status exa_launch_variant(Stream stream, const Variant *variant, int64_t cta
     return launch(stream, kernel, variant->family, ctas, variant->threads, variant->shared_bytes, argument);
 }
 
-exa_status exa_launch_support(Stream stream, SupportKernel kernel, int64_t ctas, const void *argument) {
+exa_status exa_launch_support_of(Stream stream, SupportKernel kernel, int64_t ctas, int32_t threads,
+                                 const void *argument) {
     TRY(exa_load_support(stream.gpu));
     int32_t family = stream.gpu->family;
-    return launch(stream, support_modules[family].kernels[kernel], family, ctas, support[kernel].threads, 0, argument);
+    return launch(stream, support_modules[family].kernels[kernel], family, ctas, threads, 0, argument);
+}
+
+exa_status exa_launch_support(Stream stream, SupportKernel kernel, int64_t ctas, const void *argument) {
+    return exa_launch_support_of(stream, kernel, ctas, support[kernel].threads, argument);
 }
 
 int64_t exa_striding_ctas(const Gpu *gpu, int64_t threads) {

@@ -43,6 +43,8 @@ exa_status exa_load_support(const Gpu *gpu);
 // Each kernel takes one argument, by value. No CTAs means no launch.
 exa_status exa_launch_variant(Stream stream, const Variant *variant, int64_t ctas, const void *argument);
 exa_status exa_launch_support(Stream stream, SupportKernel kernel, int64_t ctas, const void *argument);
+exa_status exa_launch_support_of(Stream stream, SupportKernel kernel, int64_t ctas, int32_t threads,
+                                 const void *argument);
 
 // The CTAs for a support kernel that strides over this many threads' worth of work.
 int64_t exa_striding_ctas(const Gpu *gpu, int64_t threads);

@@ -5,7 +5,6 @@
 #include "cuda/staging.h"
 #include "cuda/sweep.h"
 
-// The fields stand in the order in which their kernels run.
 typedef struct {
     Copies before;
     MaskCut cut; // of a dense mask, or of a bias that may hide whole tiles

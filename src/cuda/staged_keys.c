@@ -1,14 +1,31 @@
 #include "cuda/staged_keys.h"
 
 #include "cuda/choice.h"
+#include "cuda/decoding.h"
 
-enum {
-    MOST_STAGED_BYTES = 64 << 20,
-    // Rows of q that must see a key for its copy to pay, by what the other sweep would do with it.
-    READERS_OF_DEQUANTIZED = 1024,
-    READERS_OF_GATHERED = 2048,
-    READERS_OF_WIDENED = 16384,
-};
+enum { MOST_STAGED_BYTES = 64 << 20 };
+
+// In nanoseconds of the whole GPU at head size 128: for a key of one head, and for the launches.
+#define COPYING_TIME 0.4F
+#define FIXED_TIME 25000.0F
+
+// What a tile of queries loses on a key, if it reads the cache itself.
+static float count_loss(const Problem *p, const Variant *direct) {
+    if (direct->conversion == FP8_CONVERSION) return 0.008F;
+    if (direct->addressing != BY_GATHER) return 0;
+    return is_eight_bit(p->k.type) || is_eight_bit(p->v.type) ? 0.15F : 0.044F;
+}
+
+// The fewest queries of a sequence whose keys are worth staging, or 0 if the call is too small for any.
+static int32_t count_fewest_queries(const Params *params, const Variant *direct) {
+    const Problem *p = &params->problem;
+    float chunk = (float)exa_longest_likely_chunk(p), readers = fminf(chunk, (float)(p->left + p->right));
+    float loss = count_loss(p, direct) * (float)params->group / (float)direct->tile_queries; // for each query
+    float keys = fminf(fmaxf(chunk, (float)p->max_keys / 2), (float)p->max_keys) * (float)(p->packed ? 1 : p->batch);
+    float gain = (loss * readers * fmaxf(1 - chunk / keys / 2, 0.5F) - COPYING_TIME) * keys *
+                 (float)(p->kv_heads * p->head_size) / 128;
+    return gain > FIXED_TIME ? max32((int32_t)(COPYING_TIME / loss), params->stream_k.most_queries) + 1 : 0;
+}
 
 void exa_read_staged_keys(const StagedKeys *staged, Problem *p) {
     p->k = staged->k, p->v = staged->v, p->keys = staged->rows, p->max_keys = min32(p->max_keys, staged->rows);
@@ -35,12 +52,8 @@ static const Variant *try_types(Params *params, int32_t k_type, int32_t v_type, 
 void exa_plan_staged_keys(Plan *plan, const Gpu *gpu, Arena *arena) {
     const Problem *p = &plan->params.problem;
     const Variant *direct = plan->sweeps[0].variant;
-    int32_t readers = direct->conversion == FP8_CONVERSION                 ? READERS_OF_WIDENED
-                      : direct->addressing != BY_GATHER                    ? 0
-                      : is_eight_bit(p->k.type) || is_eight_bit(p->v.type) ? READERS_OF_DEQUANTIZED
-                                                                           : READERS_OF_GATHERED;
-    StagedKeys staged = {.fewest_queries = max32(readers / plan->params.group, plan->params.stream_k.most_queries + 1)};
-    if (!readers || min64(p->queries, p->left + p->right) < staged.fewest_queries) return;
+    StagedKeys staged = {.fewest_queries = count_fewest_queries(&plan->params, direct)};
+    if (!staged.fewest_queries) return;
     if (direct->family != HOPPER_FAMILY || !has_lists(p) || p->batch_invariant || has_unaligned_rows(&plan->params))
         return;
     bool is_fp8 = p->q.type == EXA_FLOAT8_E4M3 && p->k.type == EXA_FLOAT8_E4M3 && p->v.type == EXA_FLOAT8_E4M3 &&

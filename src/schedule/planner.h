@@ -123,8 +123,8 @@ SHARED void plan_sweep(const Problem *p, const Schedule *schedule, int32_t most_
             int32_t cost_end = add_before(cost, &costs);
             Range own = {cost_end - cost, cost_end};
             Budget budget = budget_of(schedule, planner, queue, own, most_partials);
-            if (mine) budget.fixed_splits = fixed_splits_of(p, &mine->sequence);
-            cut = choose_cut(load, budget).cut;
+            if (mine && load.tiles)
+                budget.fixed_splits = fixed_splits_of(p, &mine->sequence), cut = choose_cut(load, budget).cut;
             int32_t end = add_before(partials_of(cut, load), &partials);
             cut.first_partial = end - partials_of(cut, load);
             if (end > most_partials) cut = whole;

@@ -10,6 +10,7 @@
 
 enum {
     TILE_COST = 1,       // in blocks of keys; it comes first in a bundle
+    SPLITTING_COST = 3,  // of writing partials and combining them
     SHORTEST_RUN = 2,    // shorter ones would cost more to combine than they save
     RANGED_QUERIES = 48, // up to so many, the rows' key ranges count towards the cost
 };
@@ -51,8 +52,13 @@ SHARED Bundles bundles_of_lists(const StreamKOrder *order, const Problem *p) {
     return all;
 }
 
-SHARED int32_t run_length(const StreamKOrder *order, uint32_t total_cost) {
-    return max32((int32_t)((total_cost + order->teams - 1) / order->teams), SHORTEST_RUN);
+// Bundles that are all as long as the `longest` are better left whole, if the runs then grow only a little.
+SHARED int32_t run_length(const StreamKOrder *order, uint32_t total_cost, uint32_t longest) {
+    uint32_t even = max32((int32_t)((total_cost + order->teams - 1) / order->teams), SHORTEST_RUN);
+    uint32_t whole = (even + longest - 1) / longest * longest;
+    return (int32_t)(total_cost % longest == 0 && whole - even <= (uint32_t)min32(SPLITTING_COST, (int32_t)even / 8)
+                         ? whole
+                         : even);
 }
 
 // Those of a sequence's bundles that meet a team's run. The sequence starts at `start`.

@@ -104,14 +104,15 @@ static Bundles bundles_at(const Replay *replay, int32_t batch, const Sequence *s
 static void replay_stream_k(Replay *replay, int64_t ctas) {
     const Params *params = &replay->params;
     const StreamKOrder *order = &params->stream_k;
-    uint32_t total = 0;
+    uint32_t total = 0, longest = 1;
     for (int32_t i = 0; i < params->partials.count; i++) params->partials.records[i].splits = 0;
     for (int32_t batch = 0; batch < params->problem.batch; batch++) {
         Sequence s = sequence_at(&params->problem, batch);
         Bundles all = bundles_at(replay, batch, &s);
         total += all.bundles * all.cost;
+        if (all.bundles && all.cost > longest) longest = all.cost;
     }
-    int32_t length = run_length(order, total);
+    int32_t length = run_length(order, total, longest);
     for (int32_t cta = 0; cta < ctas; cta++)
         for (int32_t batch = 0, start = 0; batch < params->problem.batch; batch++) {
             WorkTile tile = {sequence_at(&params->problem, batch), .batch = batch};

@@ -122,6 +122,30 @@ def test_single_tokens_beside_prefill_chunks(backend, case):
     check_serving(backend, case)
 
 
+# Only a call whose cache may be long stages anything.
+CHUNKED = MIXED.but(packed=(1, 300, 2, 0, 150, 20), packed_keys=(70000, 900, 40, 5, 150, 333), heads=32, only_on="cuda")
+
+
+@pytest.mark.cases(
+    [
+        *(CHUNKED.but(page=page, size=size) for page, size in ((1, 128), (3, 64), (1, 72), (4, 256))),
+        CHUNKED.but(page=1, size=128, window=(200, 0), sinks=True),
+        CHUNKED.but(page=1, softcap=5.0, alibi="h", key_range="padding"),
+        *(CHUNKED.but(page=page, types="-/e4m3/int8", scales="-/token/head") for page in (None, 1, 16)),
+        CHUNKED.but(page=1, size=128, types="e4m3/e4m3/e4m3", scales="head/head/head"),
+        Serving(300, keys=9000, batch=5, kv_lengths=(700, 0, 301, 1, 99), heads=32, size=128, page=1, only_on="cuda"),
+        # There is room for only the first of these.
+        CHUNKED.but(packed=(130, 1, 130), packed_keys=(20000, 9, 20000), size=256, page=1),
+    ]
+)
+def test_long_chunks_whose_keys_are_staged(backend, case):
+    request = build(case, torch.bfloat16, backend.device)
+    compare(request.run(), request.expect())
+    shapes = {name: request.arguments.get(name) for name in ("cu_seqlens", "kv_lengths", "page_table")}
+    on_hopper = exattn.explain(*(request.arguments[name] for name in "qkv"), **shapes, device="h100")
+    assert on_hopper.workspace_bytes > 2**26
+
+
 OPTIONS = [
     {"causal": True, "window": (300, 0)},
     {"window": (40, 3), "offset": (500, 77)},

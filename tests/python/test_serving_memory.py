@@ -21,6 +21,7 @@ CHUNKS = [(1, 200, 1, 1), (100, 1, 101, 1), (0, 0, 3, 200), (1, 1, 1, 200)]
         Serving(size=128, page=16),
         Serving(3, page=3, types="-/e4m3/e4m3", scales="-/token/token", causal=True),
         Serving(packed=CHUNKS[0], packed_keys=STEPS[-1], page=16, causal=True),
+        Serving(packed=CHUNKS[0], packed_keys=STEPS[-1], page=1, heads=256, kv_heads=8, size=128, causal=True),
         latent(heads=16, page=64),
     ]
 )
@@ -68,7 +69,9 @@ def test_the_workspace_does_not_grow_with_the_capacity(backend, queries, paged, 
         table = lengths.new_empty(2, capacity // 16) if paged else None
         return exattn.explain(q, cache, cache, kv_lengths=lengths, page_table=table).workspace_bytes
 
-    assert workspace(2**22) <= workspace(2**18) < 2**25
+    # A long chunk stages 64 MiB, and its sweep has partials of its own.
+    staged = 2**26 + 2**25 if backend.device == "cuda" and stored == E4M3 and queries > 1 else 0
+    assert workspace(2**22) <= workspace(2**18) < 2**25 + staged
 
 
 @pytest.mark.parametrize("queries", [1, 5, 300])

@@ -149,7 +149,8 @@ INLINE Bits survivor_bits(const Problem *p, Corner at) {
     if (INDEXED) return picked_bits(p, at, false);
     bool survives[SCORES];
     Bits bits = {{0, 0}};
-    draw_survivors(p, at, survives);
+    if (DECODES) draw_packed_survivors(p, at, survives);
+    else draw_survivors(p, at, survives);
     UNROLLED_FOR (int i = 0; i < SCORES; i++)
         if (survives[i]) bits.line[line_of(i)] |= 1U << bit_of(i);
     UNROLLED_FOR (int r = 0; r < 2; r++) bits.line[r] = opaque(bits.line[r]);

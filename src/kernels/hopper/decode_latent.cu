@@ -16,21 +16,63 @@ typedef struct {
 static_assert(sizeof(Handover) == HANDOVER_BYTES, "shared memory");
 #define HANDOVER ((Handover *)TILES->v)
 
-INLINE void hand_weights(const Consumer *c, int pair) {
-    float sums[2] = {};
-    if (c->at.flags & STEP_LAST) sums[0] = sum_of_row(&c->rows, 0), sums[1] = sum_of_row(&c->rows, 1);
-    named_sync(TAKEN + pair, 64);
-    UNROLLED_FOR (int i = 0; i < SCORES / 2; i += 4)
-        HANDOVER->weights[pair][i / 4][lane()] = make_uint4(c->p[i], c->p[i + 1], c->p[i + 2], c->p[i + 3]);
-    UNROLLED_FOR (int r = 0; r < 2; r++)
-        if (first_position() == 0)
-            HANDOVER->rows[16 * pair + first_line() + 8 * r] =
-                make_float4(c->rescales ? c->shrink[r] : 1, c->rows.reference[r], sums[r], 0);
-    __syncwarp();
-    named_arrive(HANDED + pair, 64);
+// Turns the k-th 16 scores into weights, for both warpgroups.
+INLINE void make_k_step(Consumer *c, const Params *params, const float *shift, Bits survivors, int k) {
+    UNROLLED_FOR (int i = 8 * k; i < 8 * k + 8; i++) {
+        c->s[i] = fast_exp2(fmaf(c->s[i], params->scoring.unit_log2, -shift[line_of(i)]));
+        c->rows.sum[line_of(i)] += c->s[i];
+        if (has_dropout(params) && !is_set(survivors, i)) c->s[i] = 0;
+    }
+    uint32_t *p = c->p + 4 * k;
+    UNROLLED_FOR (int i = 0; i < 4; i++) p[i] = pack_pair(TYPE, c->s[8 * k + 2 * i], c->s[8 * k + 2 * i + 1]);
+    HANDOVER->weights[c->at.warp][k][lane()] = make_uint4(p[0], p[1], p[2], p[3]);
 }
 
-INLINE void take_weights(Consumer *c, int pair) {
+INLINE void hand_over(const Consumer *c) {
+    float sums[2] = {};
+    if (c->at.flags & STEP_LAST) sums[0] = sum_of_row(&c->rows, 0), sums[1] = sum_of_row(&c->rows, 1);
+    UNROLLED_FOR (int r = 0; r < 2; r++)
+        if (first_position() == 0)
+            HANDOVER->rows[16 * c->at.warp + first_line() + 8 * r] =
+                make_float4(c->shrink[r], c->rows.reference[r], sums[r], 0);
+    __syncwarp();
+    named_arrive(HANDED + c->at.warp, 64);
+}
+
+INLINE void score_and_sum(Consumer *c, const Params *params, bool add) {
+    // 1. S = Q K'.
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) c->s[i] = 0; // or they count as in use all through the loop
+    issue_qk(c);
+    prepare_scores(c, params);
+    Bits survivors = has_dropout(params) ? survivor_bits(&params->problem, corner_at(params, &c->at)) : Bits{};
+    named_sync(TAKEN + c->at.warp, 64);
+    MMA_WAIT(0);
+    pin(c->s, SCORES);
+
+    // 2. The rows' maxima. Only here do the tensor cores stand idle.
+    float shift[2];
+    release_operands(c, false);
+    cap_products(params, c->s);
+    complete_scores(c, params);
+    c->rescales =
+        follow_maximum(&c->rows, c->s, params->scoring.unit_log2, !(GENERAL && params->scoring.textbook), c->shrink);
+    choose_shifts(&c->rows, c->s, &params->scoring, shift);
+    rescale_output(c);
+
+    // 3. This warpgroup's half of P V, under the exponentials that it does not need yet.
+    UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++) {
+        make_k_step(c, params, shift, survivors, k);
+        if (k == WIDTH / 16 - 1) hand_over(c);
+        mma_fence();
+        issue_weighted_k_steps(c->o, VALUES, c->p, values_at(&c->at), add, Range{k, k + 1});
+    }
+    mma_commit();
+    await_output(c, true);
+}
+
+// The other half of P V, which also covers the first warpgroup's wait for its next keys.
+INLINE void take_and_sum(Consumer *c, bool add) {
+    int pair = c->at.warp - PAIRS;
     release_operands(c, false);
     named_sync(HANDED + pair, 64);
     UNROLLED_FOR (int i = 0; i < SCORES / 2; i += 4) {
@@ -44,7 +86,8 @@ INLINE void take_weights(Consumer *c, int pair) {
     c->rescales = __any_sync(ALL_LANES, c->shrink[0] != 1 || c->shrink[1] != 1);
     named_arrive(TAKEN + pair, 64);
     rescale_output(c);
-    c->at.step++;
+    issue_pv(c, add);
+    await_output(c, true);
 }
 
 INLINE void consume(const Params *params, int warp) {
@@ -54,20 +97,9 @@ INLINE void consume(const Params *params, int warp) {
     for (c->at.warp = warp; begin_tile(c, params); end_segment(c, params, &folds)) {
         c->rows = Softmax{{-INFINITY, -INFINITY}};
         ROLLED_FOR (bool add = false;; add = true) {
-            // 1. The weights: made by the first warpgroup, and taken by the second.
-            if (warp < PAIRS) {
-                UNROLLED_FOR (int i = 0; i < SCORES; i++) c->s[i] = 0; // or they count as in use through P V
-                issue_qk(c);
-                prepare_scores(c, params);
-                MMA_WAIT(0);
-                later_softmax(c, params, false);
-                hand_weights(c, warp);
-            } else {
-                take_weights(c, warp - PAIRS);
-            }
-            // 2. Each one's half of P V. The buffer is freed before the next is awaited, so that both can be loading.
-            issue_pv(c, add);
-            await_output(c, true);
+            if (warp < PAIRS) score_and_sum(c, params, add);
+            else take_and_sum(c, add);
+            c->at.step++;
             if (c->at.flags & STEP_LAST) break;
             await_keys(&c->at);
             read_flags(&c->at);

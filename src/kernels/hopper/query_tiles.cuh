@@ -27,6 +27,7 @@ typedef struct {
     Barrier tile_wanted, tile_found;                                     // between the producer and the scheduler warp
     Reach reach;                                                         // of the work tile found
     HeadRow fragments[PACKS ? QUEUE : 1][TILE_QUERIES / FRAGMENT_LINES]; // where those of each work tile lie
+    __align__(8) Place pages[2][TAKES_PAGES ? TILE_KEYS / 8 + 1 : 1];    // of the boxes of K and V being issued
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each missing page's key, and hidden pick
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
     char k[K_STAGES][KEY_STAGE_BYTES];

@@ -71,14 +71,19 @@ INLINE void issue_scores(float *s, int depth, const void *lines, int first, cons
 }
 
 // sums (+)= a packed fragment x `positions`. The caller commits.
-INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights, const void *positions, bool add) {
+INLINE void issue_weighted_k_steps(float *sums, int columns, const uint32_t *weights, const void *positions, bool add,
+                                   Range k_steps) {
     uint64_t b = descriptor(shared_address(positions), WIDTH * ROW_BYTES);
     // One instruction must fit the registers that a thread starts with, and loading warps leave only 128.
     int part = (GATHERS || WIDENS) && columns > 128 ? 128 : columns;
     UNROLLED_FOR (int first = 0; first < columns; first += part)
-        UNROLLED_FOR (int k = 0; k < WIDTH / 16; k++)
+        UNROLLED_FOR (int k = k_steps.begin; k < k_steps.end; k++)
             mma_registers_nn(part, sums + first / 2, weights + 4 * k,
                              b + (first / BOX_COLUMNS * WIDTH * ROW_BYTES + k * WARP_BOX_BYTES) / 16, add || k > 0);
+}
+
+INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights, const void *positions, bool add) {
+    issue_weighted_k_steps(sums, columns, weights, positions, add, Range{0, WIDTH / 16});
 }
 
 // Writing a warp's 16 rows of accumulators to a tensor. Warps store on their own, so no CTA-wide barrier is needed.

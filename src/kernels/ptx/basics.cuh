@@ -29,6 +29,12 @@ INLINE void await_previous_kernel(void) {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Likewise, but the next kernel starts only then, so that it can read the call's inputs without waiting.
+INLINE void await_inputs(void) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+}
+
 // True in one lane of a converged warp.
 INLINE bool elected(void) {
     uint32_t chosen;
@@ -55,6 +61,7 @@ INLINE uint8_t to_float8(bool e4m3, float x) {
 #else
 // These images are launched without overlap.
 INLINE void await_previous_kernel(void) {}
+INLINE void await_inputs(void) {}
 
 INLINE bool elected(void) { return lane() == 0; }
 

@@ -6,7 +6,7 @@
 #include "kernels/support/scan.cuh"
 #include "kernels/support/unused.cuh"
 
-enum { PLANNER_THREADS = SCAN_THREADS };
+#define PLANNER_THREADS ((int)blockDim.x)
 INLINE int planner_thread(void) { return threadIdx.x; }
 INLINE void sync_planners(void) { __syncthreads(); }
 INLINE int add_before(int x, int *carry) { return cta_scan(x, false, carry); }
@@ -19,7 +19,7 @@ static_assert((int)RANK_CLASSES == SORT_CLASSES, "as take_place has");
 // Offsets that fall would make sequences overlap, and key tiles wait for ever.
 INLINE void make_rising(const Problem *p, const View *given, const View *rising, bool of_keys) {
     int count = p->batch + 1, rows = of_keys ? p->keys : p->queries, carry = 0;
-    ROLLED_FOR (int64_t base = 0; base < count; base += SCAN_THREADS) {
+    ROLLED_FOR (int64_t base = 0; base < count; base += blockDim.x) {
         int64_t i = base + threadIdx.x;
         int offset = cta_scan(i < count ? clamp(integer_at(given, i, 0), 0, rows) : 0, true, &carry);
         if (i < count) ((int32_t *)rising->data)[i] = offset;
@@ -62,7 +62,7 @@ INLINE void find_mask_spans(const Preparation *job, uint32_t warp, uint32_t warp
 // These read the offsets as they were given, since the rising ones are still being made.
 INLINE void help(const Preparation *job, uint32_t cta, uint32_t ctas) {
     const Problem *p = &job->given;
-    uint32_t thread = cta * SCAN_THREADS + threadIdx.x, threads = ctas * SCAN_THREADS;
+    uint32_t thread = cta * blockDim.x + threadIdx.x, threads = ctas * blockDim.x;
     ROLLED_FOR (int of_keys = 0; of_keys < p->packed + present(&p->cu_seqlens_k); of_keys++)
         ROLLED_FOR (uint32_t i = thread; i <= p->batch; i += threads)
             report_fault(p->report, judge_bound(p, of_keys ? &p->cu_seqlens_k : &p->cu_seqlens, of_keys, i));

@@ -12,7 +12,7 @@ typedef struct {
     Range left; // of its bundles in the run
     int32_t start, length;
     // The warp goes down through the batch, 32 sequences at a time, to sum the costs; then up as far as its run.
-    int32_t chunk, total, passed;
+    int32_t chunk, total, longest, passed;
 } Run;
 
 INLINE StreamKOrder order_of(const Params *params) {
@@ -30,8 +30,8 @@ INLINE int count_sequences(const Problem *p) { return INDEXED ? 1 : p->batch; }
 // Only one warp of a CTA `records` its partials.
 INLINE void start_run(const Params *params, Run *run, bool records) {
     run->left = Range{0, 0}, run->chunk = -((count_sequences(&params->problem) + 31) / 32),
-    run->total = run->passed = 0, run->length = 1;
-    await_previous_kernel();
+    run->total = run->passed = 0, run->length = run->longest = 1;
+    await_inputs();
     if (records && params->stream_k.splits && lane() < 2) params->partials.records[2 * blockIdx.x + lane()].splits = 0;
     __syncwarp();
 }
@@ -51,9 +51,10 @@ INLINE bool read_chunk(const Params *params, Run *run) {
                               keys_in_reach(p, &run->work_tile.sequence, batch, ROW_LISTS));
     }
     int cost = run->all.bundles * run->all.cost, end = warp_scan(cost, false), sum = __shfl_sync(ALL_LANES, end, 31);
-    if (chunk <= 0) run->total += sum;
+    if (chunk <= 0) run->total += sum, run->longest = max(run->longest, MOST_OF_LANES(cost ? (int)run->all.cost : 0));
     if (chunk < 0) return true;
-    run->length = run_length(&order, run->total), run->start = run->passed + end - cost, run->passed += sum;
+    run->length = run_length(&order, run->total, run->longest), run->start = run->passed + end - cost,
+    run->passed += sum;
     run->left = bundles_in_run(&run->all, run->start, run->length, team);
     return true;
 }

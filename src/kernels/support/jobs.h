@@ -7,9 +7,11 @@
 
 enum {
     SUPPORT_THREADS = 256,
-    SCAN_THREADS = 1024,     // of the kernels that run as a single CTA
-    COMBINE_THREADS = 128,   // so that a CTA finds registers beside the decoding kernel
-    COMBINED_VALUES = 2048,  // of a partial, for each CTA
+    SCAN_THREADS = 1024, // at most, of the kernels that run as a single CTA
+    FEWEST_SCAN_THREADS = 128,
+    COMBINE_THREADS = 128,
+    COMBINING_CTAS = 5,      // on an SM
+    COMBINED_VALUES = 4096,  // of a partial, for each CTA
     AUDITING_CTAS = 64,      // at most, of a kernel that has other work
     AUDITED_SLOTS = 1 << 16, // that a CTA of `append` has a bit for
 };
@@ -29,7 +31,8 @@ typedef struct {
 typedef struct {
     Params params;
     Partials pools[2];
-    uint32_t ends[2]; // of each pool's CTAs; any others look for bad lengths and pages
+    uint32_t starts[3];    // of each pool's CTAs, and their end; any before them look for bad lengths and pages
+    bool follows_decoding; // whose kernel has waited for the inputs already
 } Combining;
 
 typedef struct {

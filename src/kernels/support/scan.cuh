@@ -1,4 +1,4 @@
-// A running sum or maximum, and a round of a stable sort, over a CTA of SCAN_THREADS threads.
+// A running sum or maximum, and a round of a stable sort, over a CTA of FEWEST_SCAN_THREADS or more.
 #pragma once
 
 #include "kernels/arguments.h"
@@ -12,7 +12,7 @@ INLINE int cta_scan(int x, bool maximum, int *carry) {
     __syncthreads();
     if (lane() == 31) totals[threadIdx.x / 32] = x;
     __syncthreads();
-    int warps = combine(*carry, warp_scan(totals[lane()], maximum), maximum);
+    int warps = combine(*carry, warp_scan(32 * lane() < (int)blockDim.x ? totals[lane()] : 0, maximum), maximum);
     int before = __shfl_sync(ALL_LANES, warps, threadIdx.x / 32 - 1);
     x = combine(x, threadIdx.x < 32 ? *carry : before, maximum);
     *carry = __shfl_sync(ALL_LANES, warps, 31);
@@ -32,8 +32,8 @@ INLINE int take_place(int key, int *next) {
     __syncthreads();
     if (threadIdx.x < SORT_CLASSES) {
         int place = next[threadIdx.x];
-#pragma unroll 8
-        for (int warp = 0; warp < SCAN_THREADS / 32; warp++) {
+#pragma unroll 4
+        for (uint32_t warp = 0; warp < blockDim.x / 32; warp++) {
             int members = firsts[warp][threadIdx.x];
             firsts[warp][threadIdx.x] = place, place += members;
         }

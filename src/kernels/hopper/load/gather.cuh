@@ -148,7 +148,8 @@ INLINE void gather_queries(const Params *params, const WorkTile *work_tile, Pipe
 
 INLINE Place place_in_step(const Problem *p, const WorkTile *work_tile, const Step *step, int key) {
     key += step->first;
-    if (INDEXED) key = key_of_pick(p, &work_tile->sequence, work_tile->batch, work_tile->head, key);
+    // The loop would otherwise hold all that this reads of the problem in registers.
+    if (INDEXED) key = key_of_pick(p + opaque(0), &work_tile->sequence, work_tile->batch, work_tile->head, key);
     return INDEXED && key < 0 ? Place{-1, 0} : place_of_key(p, step->slab.batch, step->slab.token - step->first, key);
 }
 

@@ -20,37 +20,31 @@ INLINE Address address_of_row(const View *view, int head, Place place) {
     return place.batch < 0 || !present(view) ? 0 : (Address)element(view, place.batch, head, place.row, 0);
 }
 
-// L2 stands in for a third buffer.
-INLINE void prefetch_latent_rows(Address mine, int bytes) {
-    Address row = __shfl_sync(ALL_LANES, mine, lane() / 2);
-    UNROLLED_FOR (int done = 0; done < 2 * D; done += 256) {
-        int offset = done + lane() % 2 * 128;
-        if (row && offset < bytes + 112)
-            prefetch_line((const char *)row + min(offset, bytes - 1)); // NOLINT(performance-no-int-to-ptr)
-    }
-}
-
 // `bytes` is a constant.
 INLINE void load_scale_bits(const Scales *scales, int bytes, Address mine, int columns, uint32_t (*bits)[BOXES]) {
-    UNROLLED_FOR (int band = 0; band < LATENT_BANDS; band++) {
-        Address row = of_latent_band(mine, band);
-        UNROLLED_FOR (int box = 0; box < BOXES; box++)
-            bits[band][box] =
-                load_element(row + (latent_column(box) >> scales->column_shift) * scales->view.stride[COLUMN] * bytes,
-                             bytes, row && latent_column(box) < columns);
+    Address rows[LATENT_BANDS];
+    UNROLLED_FOR (int band = 0; band < LATENT_BANDS; band++) rows[band] = of_latent_band(mine, band);
+    int first = latent_column(0);
+    UNROLLED_FOR (int box = 0; box < BOXES; box++) {
+        int column = first + box * BOX_COLUMNS;
+        int64_t offset = (int64_t)(column >> scales->column_shift) * (scales->view.stride[COLUMN] * bytes);
+        UNROLLED_FOR (int band = 0; band < LATENT_BANDS; band++)
+            bits[band][box] = load_element(rows[band] + offset, bytes, rows[band] && column < columns);
     }
 }
 
-INLINE void copy_latent_bytes(Strip strip, Address bytes, Address tail, int columns) {
+// The first `whole_boxes`, a constant, are known to hold only bytes.
+INLINE void copy_latent_bytes(Strip strip, Address bytes, Address tail, int columns, int whole_boxes) {
     UNROLLED_FOR (int band = 0; band < LATENT_BANDS; band++) {
         Address row = of_latent_band(bytes, band), rest = of_latent_band(tail, band) - 2 * columns;
         uint32_t to = latent_chunk(strip, band);
-        int end = row ? strip.columns : 0;
+        int end = row ? strip.columns : 0, first = latent_column(0);
         UNROLLED_FOR (int box = 0; box < BOXES; box++) {
-            int column = latent_column(box);
-            copy_chunk(to + box * LATENT_BOX_BYTES, column < columns ? row + column : rest + 2 * column, column < end,
-                       cache_policy(READS_ONCE));
-            if (column >= columns)
+            int column = first + box * BOX_COLUMNS;
+            bool has_bytes = box < whole_boxes || column < columns;
+            copy_chunk(to + box * LATENT_BOX_BYTES, has_bytes ? row + first + box * BOX_COLUMNS : rest + 2 * column,
+                       box < whole_boxes ? row != 0 : column < end, cache_policy(READS_ONCE));
+            if (!has_bytes)
                 copy_chunk((to ^ 16) + box * LATENT_BOX_BYTES, rest + 2 * column + 16, column + 8 < end,
                            cache_policy(READS_ONCE));
         }
@@ -59,15 +53,19 @@ INLINE void copy_latent_bytes(Strip strip, Address bytes, Address tail, int colu
 
 // `type` is a constant.
 INLINE void dequantize_in_place(int type, Strip strip, int columns, const float (*scales)[BOXES]) {
+    uint32_t chunks[LATENT_BANDS];
+    uint4 next[LATENT_BANDS];
+    int left = columns - latent_column(0);
+    UNROLLED_FOR (int band = 0; band < LATENT_BANDS; band++)
+        chunks[band] = latent_chunk(strip, band), next[band] = load_shared_chunk(chunks[band]);
     UNROLLED_FOR (int box = 0; box < BOXES; box++) {
-        if (latent_column(box) >= columns) break;
-        uint4 x[LATENT_BANDS];
-        UNROLLED_FOR (int band = 0; band < LATENT_BANDS; band++)
-            x[band] = load_shared_chunk(latent_chunk(strip, band) + box * LATENT_BOX_BYTES);
+        if (box * BOX_COLUMNS >= left) break;
         UNROLLED_FOR (int band = 0; band < LATENT_BANDS; band++) {
-            uint32_t to = latent_chunk(strip, band);
-            store_dequantized(type, to + box * LATENT_BOX_BYTES, uint2{x[band].x, x[band].y}, scales[band][box]);
-            store_dequantized(type, (to ^ 16) + box * LATENT_BOX_BYTES, uint2{x[band].z, x[band].w}, scales[band][box]);
+            uint32_t to = chunks[band];
+            uint4 x = next[band];
+            if (box + 1 < BOXES) next[band] = load_shared_chunk(to + (box + 1) * LATENT_BOX_BYTES);
+            store_dequantized(type, to + box * LATENT_BOX_BYTES, uint2{x.x, x.y}, scales[band][box]);
+            store_dequantized(type, (to ^ 16) + box * LATENT_BOX_BYTES, uint2{x.z, x.w}, scales[band][box]);
         }
     }
 }
@@ -98,7 +96,6 @@ INLINE void move_latent_strip(const Problem *p, KeyStrip keys, Strip strip) {
     const Scales *scales = &p->k_scale;
     Address row = address_of_row(&p->k, head, place);
     if (!is_eight_bit(p->k.type)) {
-        prefetch_latent_rows(row, 2 * strip.columns);
         barrier_wait(&TILES->k_empty[ring.stage], ring.phase);
         note_holes(ring.stage, keys.first, keys.is_hole);
         copy_strip(strip, Row{row});
@@ -111,11 +108,10 @@ INLINE void move_latent_strip(const Problem *p, KeyStrip keys, Strip strip) {
     if (scales->view.type == EXA_FLOAT32) load_scale_bits(scales, 4, scale, columns, bits);
     else if (scales->view.type == EXA_FLOAT8_E8M0) load_scale_bits(scales, 1, scale, columns, bits);
     else load_scale_bits(scales, 2, scale, columns, bits);
-    prefetch_latent_rows(row, columns);
-    if (present(&p->k_tail)) prefetch_latent_rows(tail, 2 * (strip.columns - columns));
     barrier_wait(&TILES->k_empty[ring.stage], ring.phase);
     note_holes(ring.stage, keys.first, keys.is_hole);
-    copy_latent_bytes(strip, row, tail, columns);
+    if (columns >= (BOXES - 2) * BOX_COLUMNS) copy_latent_bytes(strip, row, tail, columns, BOXES - 2);
+    else copy_latent_bytes(strip, row, tail, columns, 0);
     dequantize_latent_strip(p, strip, columns, bits);
     finish_strip(&TILES->k_full[ring.stage], false);
 }
