@@ -20,14 +20,19 @@ COMMON = {
 GROUPED = {"num_key_value_heads": 2, "head_dim": 64}
 WINDOWED = GROUPED | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 LATENT = {"kv_lora_rank": 48, "q_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+NO_EXPERTS = {"first_k_dense_replace": 2, "moe_layer_freq": 1}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}  # SGLang's only kind on the CPU
+STRETCH = {"factor": 2.0, "original_max_position_embeddings": 128}
+# Some fields only repeat a default, which SGLang reads and Transformers no longer writes.
 CONFIGS = {
     "llama": GROUPED,
     "gemma2": WINDOWED
     | {"attn_logit_softcapping": 5.0, "query_pre_attn_scalar": 48, "hidden_act": "gelu_pytorch_tanh"},
     "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
-    "exaone4": WINDOWED | {"sliding_window_pattern": "LG"},
-    "deepseek_v3": LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 2},
-    "bert": {},
+    "exaone4": WINDOWED | {"sliding_window_pattern": "LG", "head_dim": 16, "rope_theta": 1e6},
+    "gemma4_text": WINDOWED | {"hidden_size_per_layer_input": 0},
+    "deepseek_v3": LATENT | NO_EXPERTS | {"num_key_value_heads": 4, "rope_parameters": YARN | STRETCH},
+    "bert": {"position_embedding_type": "absolute"},
 }
 
 

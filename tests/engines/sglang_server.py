@@ -53,7 +53,7 @@ class Server:
         raise Stopped(self.log.read_text()[-20000:])
 
 
-def _quick_start():
+def quick_start():
     """SGLang would else import hundreds of models, and compile its small functions."""
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt" / "models"
     others = {path.stem for path in models.glob("*.py")} - MODULES
@@ -77,7 +77,7 @@ def serve(model, arguments="", **variables):
     with tempfile.TemporaryDirectory() as folder:
         server = Server(port, Path(folder))
         _install_observer(Path(folder))
-        variables |= VARIABLES | _quick_start()
+        variables |= VARIABLES | quick_start()
         variables |= {"EXATTN_TEST_EVENTS": str(server.events), "PYTHONPATH": f"{SITE}:{folder}"}
         with server.log.open("w") as log:
             process = subprocess.Popen(

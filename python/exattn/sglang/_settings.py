@@ -11,7 +11,7 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from exattn.sglang._refusals import NAME, check_settings
 
 # SGLang admits these only to a fixed list of its own back ends, those with sinks and windows.
-_LISTED_MODELS = ("GptOssForCausalLM", "Exaone4ForCausalLM")
+_LISTED_MODELS = ("GptOssForCausalLM", "Exaone4ForCausalLM", "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
 _LISTED_BACKEND = "triton"
 _BACKEND_FIELDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 

@@ -51,15 +51,17 @@ def note_layer(backend, out, q, k, v, layer, batch, sinks):
     dtype, is_expanded = stored.key().dtype, stored.key().shape[-1] != layer.qk_head_dim
     counts = [1] * len(q) if batch.forward_mode.is_decode() else batch.extend_seq_lens.tolist()
     q, parts = q.double().reshape(len(q), layer.tp_q_head_num, -1), []
-    for slots, queries, *new in zip(slots_of(backend, batch), *(x.split(counts) for x in (q, k, v)), strict=True):
+    first = 0
+    for slots, count in zip(slots_of(backend, batch), counts, strict=True):
         if backend.kv_layers.plays(layer.layer_id, "swa"):
             slots = backend.runner_ids.ids_in("swa", slots)
-        whole = []
-        for buffer, rows in zip(stored.kv(), new, strict=True):
-            if not is_expanded:
-                rows = torch.cat([rows_at(buffer, slots[: -len(rows)]), rows.to(dtype).double()])
-            whole.append(rows.double())
-        parts.append(exact_output(layer, queries, *whole, sinks))
+        own, first = slice(first, first + count), first + count
+        if is_expanded:
+            whole = k[own].double(), v[own].double()
+        else:
+            whole = [rows_at(buffer, slots) for buffer in stored.kv()]
+            whole[0][-count:], whole[1][-count:] = k[own], v[own]
+        parts.append(exact_output(layer, q[own], *whole, sinks))
     exact = torch.cat(parts).flatten(1)
     note(
         error=((out - exact).abs().max() / exact.abs().max()).item(),
