@@ -6,7 +6,7 @@
 #include "cuda/staged_keys.h"
 #include "cuda/tensor_map.h"
 
-enum { STAGING_CTAS = 4 }; // on an SM
+enum { STAGING_CTAS = 4, PREPROCESSING_THREADS = 3072 }; // on an SM
 
 // Under packed GQA, a box has as many heads as always lie together in a tile.
 static Box box_of_queries(const Variant *variant, int32_t pack) {
@@ -25,6 +25,8 @@ static exa_status encode_inputs(Arguments *a, const Variant *variant) {
     TRY(exa_encode_input(&a->q, &p->q, exa_query_shape(p, p->head_size), queries, narrow));
     TRY(exa_encode_input(&a->k, &p->k, exa_key_shape(p, p->head_size), keys, narrow));
     TRY(exa_encode_input(&a->v, &p->v, exa_key_shape(p, p->value_size), keys, narrow));
+    if (variant->kind == BIASED_KIND)
+        return exa_encode_input(&a->bias, &p->bias, exa_query_shape(p, p->max_keys), queries, 0);
     return p->backward ? exa_encode_input(&a->d_out, &p->d_out, exa_query_shape(p, p->value_size), queries, narrow)
                        : EXA_OK;
 }
@@ -62,8 +64,9 @@ static exa_status launch_copies(Stream stream, const Copies *copies) {
     for (const Copy *copy = copies->copies; copy < copies->copies + copies->count; copy++) {
         int64_t chunks = ceil_div(copy->to_columns, COLUMN_MULTIPLE) * copy->rows * copy->heads * copy->batch;
         bool widens = is_eight_bit(copy->from.type) && !is_eight_bit(copy->to.type);
-        TRY(exa_launch_support(stream, widens ? WIDEN : COPY,
-                               exa_striding_ctas(stream.gpu, widens ? chunks / 4 + 1 : chunks), copy));
+        SupportKernel kernel = widens ? WIDEN : copy->more_terms ? ADD_TERMS : COPY;
+        int64_t threads = widens ? chunks / 4 + 1 : copy->more_terms ? chunks * COLUMN_MULTIPLE : chunks;
+        TRY(exa_launch_support(stream, kernel, exa_striding_ctas(stream.gpu, threads), copy));
     }
     return EXA_OK;
 }
@@ -120,7 +123,11 @@ static exa_status launch_preparations(Stream stream, const Problem *given, const
                                                  : PREPROCESS;
     Params told = *params;
     told.schedule = plan->sweeps[0].schedule;
-    return exa_launch_support(stream, fill, (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1, &told);
+    // Each warp takes as long to find its rows as to read a few, so CTAs are small where there are enough of them.
+    int64_t ctas = (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1;
+    int32_t threads = SUPPORT_THREADS;
+    while (threads > 64 && ctas * threads >= (int64_t)PREPROCESSING_THREADS * stream.gpu->sms) threads /= 2;
+    return exa_launch_support_of(stream, fill, ctas, threads, &told);
 }
 
 static exa_status launch_combine(Stream stream, const Plan *plan, Partials first, Partials second) {

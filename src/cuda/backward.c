@@ -38,7 +38,7 @@ static int32_t choose_copies(const Params *params, const Sweep *sweep, int64_t r
     float later_waves = fmaxf((float)load.tiles / (float)schedule->ctas - 1, 0), cost = (float)load.mean + TILE_STEPS;
     float least = INFINITY;
     for (int32_t copies = 1; copies <= MOST_COPIES && (copies == 1 || bytes * copies <= MOST_COPY_BYTES); copies *= 2) {
-        float lag = count_lag(p, sweep, load, tiles, copies), end = later_waves * fmaxf(cost, lag) + cost + lag;
+        float lag = count_lag(p, sweep, load, tiles, copies), end = later_waves * hypotf(cost, lag) + cost + lag;
         if (copies > 1) end += COMBINE_STEPS + (float)(row_blocks * copies) * PARTIAL_STEPS / 2;
         if (end < LEAST_GAIN * least) least = end, best = copies;
     }

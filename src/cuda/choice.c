@@ -5,6 +5,7 @@
 static Kind kind_of(const Params *params) {
     const Problem *p = &params->problem;
     bool caps = p->softcap != 0, drops = p->dropout_threshold;
+    if (params->scoring.bias_in_boxes && !has_unaligned_rows(params)) return BIASED_KIND;
     if (params->scoring.textbook || has_unaligned_rows(params)) return GENERAL_KIND;
     if (present(&p->alibi) || present(&p->bias) || params->scoring.to_unit != 1 || (caps && drops)) return GENERAL_KIND;
     if (caps || drops) return caps ? CAPPED_KIND : DROPPED_KIND;

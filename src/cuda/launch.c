@@ -10,6 +10,7 @@ static const struct {
     int threads;
 } support[SUPPORT_KERNELS] = {
     [COPY] = {"exa_copy", SUPPORT_THREADS},
+    [ADD_TERMS] = {"exa_add_terms", SUPPORT_THREADS},
     [WIDEN] = {"exa_widen", SUPPORT_THREADS},
     [STAGE_KEYS] = {"exa_stage_keys", SUPPORT_THREADS},
     [CUT_MASK] = {"exa_cut_mask", SUPPORT_THREADS},

@@ -8,6 +8,7 @@
 
 typedef enum {
     COPY,
+    ADD_TERMS,
     WIDEN,
     STAGE_KEYS,
     CUT_MASK,

@@ -19,11 +19,18 @@ static bool has_pairs(const View *bias, int32_t type) {
            (stride[BATCH] | stride[HEAD] | stride[ROW]) % 2 == 0;
 }
 
+// A bias that all rows share is quicker to read from L1.
+static bool has_boxes(const Problem *p) {
+    return !p->backward && p->bias.type == p->type && p->bias.stride[ROW] && !present(&p->page_table) &&
+           exa_is_addressable(&p->bias, 0);
+}
+
 static Scoring scoring_of(const Problem *p) {
     Scoring scoring = {.before_tanh = p->softcap != 0 ? p->scale / p->softcap : 0,
                        .to_unit = 1,
                        .unit = 1,
                        .textbook = (p->batch_invariant || p->type == EXA_FLOAT32) && !p->backward,
+                       .bias_in_boxes = has_boxes(p),
                        .bias_in_pairs = has_pairs(&p->bias, p->type)};
     // A maximum can be taken before the factor only if that is positive, and of a size that leaves it room.
     float factor = p->softcap != 0 ? p->softcap : p->scale;
@@ -38,9 +45,9 @@ static Scoring scoring_of(const Problem *p) {
     return scoring;
 }
 
-// Frameworks say most masks as a bias of 0 and -inf.
+// Frameworks say most masks as a bias of 0 and -inf. One that is trained seldom hides whole tiles.
 static bool is_worth_sifting(const Problem *p) {
-    return present(&p->bias) && !present(&p->tile_mask.tiles) && p->bias.stride[COLUMN] &&
+    return present(&p->bias) && !present(&p->d_bias) && !present(&p->tile_mask.tiles) && p->bias.stride[COLUMN] &&
            p->max_keys > 2 * EXA_MASK_TILE && !exa_reads_cache(p) && !is_indexed(p);
 }
 

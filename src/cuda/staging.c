@@ -16,8 +16,7 @@ static bool is_aligned(const View *view, int32_t columns, int32_t bytes) {
     return true;
 }
 
-// Whether every kernel can use the tensor where it lies.
-static bool is_addressable(const View *view, int32_t columns) { return is_aligned(view, columns, 16); }
+bool exa_is_addressable(const View *view, int32_t columns) { return is_aligned(view, columns, 16); }
 
 Shape exa_query_shape(const Problem *p, int32_t columns) {
     return (Shape){p->packed ? 1 : p->batch, p->heads, p->queries, columns};
@@ -39,7 +38,7 @@ View exa_take_view(Arena *arena, int32_t type, Shape shape) {
 }
 
 static void stage_input(View *view, int32_t type, Shape shape, Arena *arena, Copies *before) {
-    if (view->type == type && is_addressable(view, shape.columns)) return;
+    if (view->type == type && exa_is_addressable(view, shape.columns)) return;
     // What is broadcast stays so.
     if (!view->stride[BATCH]) shape.batch = min32(shape.batch, 1);
     if (!view->stride[HEAD]) shape.heads = min32(shape.heads, 1);
@@ -63,7 +62,7 @@ static void replace_output(View *view, int32_t type, Shape shape, Arena *arena, 
 }
 
 static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
-    if (!is_addressable(view, shape.columns)) replace_output(view, view->type, shape, arena, after);
+    if (!exa_is_addressable(view, shape.columns)) replace_output(view, view->type, shape, arena, after);
 }
 
 // Under key_indices, chunks add to it one after the other.
@@ -78,8 +77,8 @@ static void stage_key_gradient(const Problem *p, View *view, Shape shape, Arena 
 }
 
 static bool has_whole_rows(const View *view, const View *tail, int32_t own_columns, int32_t columns) {
-    if (!present(tail)) return is_addressable(view, columns);
-    return is_addressable(view, own_columns) && is_addressable(tail, columns - own_columns);
+    if (!present(tail)) return exa_is_addressable(view, columns);
+    return exa_is_addressable(view, own_columns) && exa_is_addressable(tail, columns - own_columns);
 }
 
 static void stage_keys_and_values(Params *params, Arena *arena, Copies *before) {

@@ -18,6 +18,9 @@ typedef struct {
 Shape exa_query_shape(const Problem *p, int32_t columns);
 Shape exa_key_shape(const Problem *p, int32_t columns);
 
+// Whether every kernel can use the tensor where it lies.
+bool exa_is_addressable(const View *view, int32_t columns);
+
 // A dense tensor in the workspace.
 View exa_take_view(Arena *arena, int32_t type, Shape shape);
 

@@ -33,7 +33,10 @@ typedef struct {
 SHARED int32_t narrow_columns(int32_t size) { return size > BOX_COLUMNS ? size % BOX_COLUMNS : 0; }
 
 typedef struct {
-    InputMap q, k, v, d_out;
+    InputMap q, k, v;
+    union {
+        InputMap d_out, bias; // the latter in the forward pass
+    };
     TensorMap out, dq, dk, dv; // unless float32
     Params params;
 } Arguments;

@@ -31,7 +31,7 @@ typedef enum {
     BIAS_GRADIENT_PASS,
     RECOUNT_PASS
 } Pass;
-typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, GENERAL_KIND } Kind;
+typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, BIASED_KIND, GENERAL_KIND } Kind;
 
 // A loader has two axes; variants.cmake explains them.
 typedef enum { BY_TMA, BY_STRIDE, BY_GATHER, BY_INDEX } Addressing;
@@ -43,10 +43,17 @@ typedef struct {
     int32_t first_partial;
 } Cut;
 
+typedef struct {
+    int32_t tiles, longest, mean; // the last two in steps
+} Load;
+
 typedef struct __attribute__((aligned(16))) {
     Sequence sequence;
     int32_t batch, first_claim;
-    Cut cut;
+    union {
+        Load load; // until the cut is chosen
+        Cut cut;
+    };
 } RankedSequence;
 
 // Where lengths differ, the planner kernel ranks the sequences in two queues: those that arithmetic bounds, and those
@@ -156,6 +163,7 @@ typedef struct {
     float gain, after_gain; // dS is rounded times the first, so that it fits float16; their product is the scale
     bool recounts;          // a kernel counts rows with a coarse LSE again
     bool textbook;          // each row follows its own maximum at every step, whatever its neighbours need
+    bool bias_in_boxes;     // TMA can load it
     bool bias_in_pairs;     // the bias has q's type, and two neighbouring keys load as one word
 } Scoring;
 

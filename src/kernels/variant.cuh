@@ -5,7 +5,7 @@
 #include "schedule/steps.h"
 #include "switches.h"
 
-enum { GENERAL = (int)KIND == GENERAL_KIND, ROW_LISTS = (int)KIND != PLAIN_KIND };
+enum { BIASED = (int)KIND == BIASED_KIND, GENERAL = (int)KIND >= BIASED_KIND, ROW_LISTS = (int)KIND != PLAIN_KIND };
 enum { MAY_CAP = GENERAL || (int)KIND == CAPPED_KIND, MAY_DROP = GENERAL || (int)KIND == DROPPED_KIND };
 enum {
     THIN = (int)PASS == DECODE_THIN_PASS,
@@ -22,7 +22,7 @@ enum {
     HALVES = D > LARGEST_HEAD, // two warpgroups have the same lines, and each sums half of the values' columns
 };
 
-enum { TAKES_PAGES = (int)PASS == FORWARD_PASS && (int)ADDRESSING == BY_TMA && D % BOX_COLUMNS == 0 };
+enum { TAKES_PAGES = (int)PASS == FORWARD_PASS && (int)ADDRESSING == BY_TMA && D % BOX_COLUMNS == 0 && !BIASED };
 
 enum { TAKES_BLOCKS = GATHERS && (MLA || PORTABLE) }; // see is_blockwise
 

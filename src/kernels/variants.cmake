@@ -4,7 +4,8 @@
 #
 # The plain kind has lengths, packing, windows and sinks. The masked kind adds key ranges and masks, which only steps on
 # an edge read. To that, the capped kind adds a soft cap and the dropped kind dropout. The general kind tests every score
-# option at run time, and serves wherever another kind has no row. The switches, with their defaults:
+# option at run time, and serves wherever another kind has no row. The biased kind is the same, but loads its bias by
+# TMA. The switches, with their defaults:
 set(default_switches
     VALUE_SIZE=0   # if it is less than the head size
     WARPGROUPS=2       # consumer warpgroups
@@ -77,6 +78,8 @@ variant(forward 512 plain 64 32)
 variant(forward 64 general 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
 variant(forward 128 general 128 128 Q_STAGES=2)
 variant(forward 256 general 128 64)
+variant(forward 64 biased 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+variant(forward 128 biased 128 128) # the bias takes Q's second buffer
 variant(backward_fused 64 general 128 128 Q_STAGES=2)
 variant(backward_fused 128 general 64 128 Q_STAGES=2)
 variant(backward_keys 256 general 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0)

@@ -13,9 +13,8 @@ enum {
 #define PARTIAL_STEPS 0.025F // of the whole GPU, to write one and read it back
 #define LEAST_GAIN 0.97F     // the estimates are rough
 
-typedef struct {
-    int32_t tiles, longest, mean; // the last two in steps
-} Load;
+// One thread plans a sequence while the whole call waits, so these estimates avoid exact division.
+SHARED float quotient_up(float a, float b) { return ceilf(QUOTIENT(a, b) - 0x1p-10F); }
 
 SHARED int32_t steps_of_tile(const TileOrder *order, const Sequence *s, int32_t tile) {
     Range lines = {tile * order->tile_rows, (tile + 1) * order->tile_rows};
@@ -29,8 +28,9 @@ SHARED Load load_of(const TileOrder *order, const Sequence *s, int32_t planes) {
     int32_t tiles = tiles_in_plane(order, s);
     Load load = {tiles * planes, 0, 0};
     int64_t sum = 0;
-    ROLLED_FOR (int32_t i = 0; tiles && i < 3; i++) {
-        int32_t steps = steps_of_tile(order, s, (tiles - 1) * i / 2);
+    ROLLED_FOR (int32_t i = 0, steps = 0; tiles && i < 3; i++) {
+        if (i == 0 || (tiles > 1 && tiles + i > 3))
+            steps = steps_of_tile(order, s, (tiles - 1) * i / 2); // or it is the same tile
         load.longest = max32(load.longest, steps), sum += (int64_t)steps << (i == 1 && tiles > 2);
     }
     load.mean = (int32_t)(tiles > 2 ? (sum + 2) / 4 : (sum + 1) / 3);
@@ -57,10 +57,10 @@ SHARED bool runs_in_waves(Load load) { return 5.0F * (float)load.mean >= 4.0F * 
 // When the call ends if `count` of the tiles, which may start at budget.start, are each split so many ways.
 SHARED float end_of_call(Load load, Budget budget, int32_t count, int32_t splits) {
     float pieces = (float)count * (float)splits, ctas = (float)budget.ctas;
-    float piece = (float)((load.longest + splits - 1) / splits + TILE_STEPS);
-    float spread = pieces * ((float)load.mean / (float)splits + TILE_STEPS) / ctas;
-    float own = runs_in_waves(load) ? ceilf(pieces / ctas) * piece : fmaxf(piece, spread + TILE_STEPS);
-    float others = budget.deadline + (pieces - (float)count) * TILE_STEPS / ctas;
+    float piece = quotient_up((float)load.longest, (float)splits) + TILE_STEPS;
+    float spread = QUOTIENT((float)count * (float)load.mean + pieces * TILE_STEPS, ctas);
+    float own = runs_in_waves(load) ? quotient_up(pieces, ctas) * piece : fmaxf(piece, spread + TILE_STEPS);
+    float others = budget.deadline + QUOTIENT((pieces - (float)count) * TILE_STEPS, ctas);
     return fmaxf(budget.start + own, others) + (splits > 1 ? COMBINE_STEPS + pieces * PARTIAL_STEPS : 0);
 }
 
@@ -74,17 +74,20 @@ SHARED Choice choose_cut(Load load, Budget budget) {
     budget.start += (float)waves * (float)(load.mean + TILE_STEPS);
     Choice best = {{load.tiles, 1, 0}, budget.start};
     if (count == 0) return best;
-    // Past this, another split costs more in partials than it saves.
-    float paying = sqrtf((float)load.longest / ((float)count * PARTIAL_STEPS)) + 1;
-    int32_t most = min32(min32((int32_t)paying, load.longest / 2), budget.most_partials / count);
     best.end = end_of_call(load, budget, count, 1);
+    // Past this, another split costs more in partials than it saves.
+    float paying = sqrtf(QUOTIENT((float)load.longest, (float)count * PARTIAL_STEPS)) + 1;
+    int32_t fitting = budget.most_partials / count, most = min32(min32((int32_t)paying, load.longest / 2), fitting);
+    float slack = fmaxf(budget.deadline - budget.start - TILE_STEPS, 1),
+          for_wave = QUOTIENT((float)budget.ctas + 0.125F, (float)count);
     // The fewest splits that meet the deadline, and then the most that fit one wave, two, and so on.
     ROLLED_FOR (int32_t tried = 0; tried <= PARTIALS_PER_CTA && most > 1; tried++) {
-        float slack = fmaxf(budget.deadline - budget.start - TILE_STEPS, 1);
-        int32_t splits = min32(tried ? tried * budget.ctas / count : (int32_t)ceilf((float)load.longest / slack), most);
-        if (budget.fixed_splits) splits = budget.fixed_splits <= budget.most_partials / count ? budget.fixed_splits : 1;
-        float end = splits > 1 ? end_of_call(load, budget, count, splits) / LEAST_GAIN : best.end;
+        int32_t splits =
+            (int32_t)fminf(tried ? (float)tried * for_wave : quotient_up((float)load.longest, slack), (float)most);
+        if (budget.fixed_splits) splits = budget.fixed_splits <= fitting ? budget.fixed_splits : 1;
+        float end = splits > 1 ? end_of_call(load, budget, count, splits) * (1 / LEAST_GAIN) : best.end;
         if (end < best.end) best.end = end, best.cut.whole = load.tiles - count, best.cut.splits = splits;
+        if (budget.fixed_splits || (tried && splits == most)) break;
     }
     return best;
 }

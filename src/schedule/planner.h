@@ -66,33 +66,37 @@ SHARED void rank_sequences(const Problem *p, const Schedule *schedule, int32_t m
     for (int32_t i = planner_thread(); i < (int32_t)(sizeof *planner / sizeof(int32_t)); i += PLANNER_THREADS)
         ((int32_t *)planner)[i] = 0;
     sync_planners();
+    RankedSequence mine = {{0}, 0, 0, {{0}}};
+    int32_t key = -1;
     // The first round counts each class, and the second places its members.
     ROLLED_FOR (int32_t round = 0; round < 2; round++) {
         ROLLED_FOR (int64_t base = 0; base < p->batch; base += PLANNER_THREADS) {
-            RankedSequence mine = {{0}, (int32_t)min64(base + planner_thread(), p->batch), 0, {0}};
-            int32_t key = -1;
-            if (mine.batch < p->batch) {
+            mine.batch = (int32_t)min64(base + planner_thread(), p->batch);
+            if (mine.batch == p->batch) {
+                key = -1;
+            } else if (round == 0 || p->batch > PLANNER_THREADS) { // or the thread still has its own
                 mine.sequence = sequence_in_sweep(p, schedule, mine.batch);
-                Load load = load_of(&schedule->order, &mine.sequence, schedule->order.planes);
-                key = class_of(schedule, &mine.sequence, load);
+                mine.load = load_of(&schedule->order, &mine.sequence, schedule->order.planes);
+                key = class_of(schedule, &mine.sequence, mine.load);
                 if (round == 0) add_to_total(&planner->places[key], 1);
-                if (round == 0) add_to_total(&planner->costs[key / LENGTH_CLASSES], counted_cost(load, most_partials));
+                if (round == 0)
+                    add_to_total(&planner->costs[key / LENGTH_CLASSES], counted_cost(mine.load, most_partials));
             }
             int32_t rank = round ? take_place(key, planner->places) : 0;
             if (round && key >= 0) schedule->ranked[rank] = mine;
         }
         sync_planners();
         for (int32_t base = 0, carry = 0; round == 0 && base < RANK_CLASSES; base += PLANNER_THREADS) {
-            int32_t key = base + planner_thread(), members = key < RANK_CLASSES ? planner->places[key] : 0;
+            int32_t n = base + planner_thread(), members = n < RANK_CLASSES ? planner->places[n] : 0;
             int32_t end = add_before(members, &carry);
-            if (key < RANK_CLASSES) planner->places[key] = end - members;
+            if (n < RANK_CLASSES) planner->places[n] = end - members;
         }
         sync_planners();
     }
 }
 
 SHARED float share_of_cost(const Planner *planner, int32_t cost) {
-    return (float)cost / fmaxf((float)planner->costs[0] + (float)planner->costs[1], 1);
+    return QUOTIENT((float)cost, fmaxf((float)planner->costs[0] + (float)planner->costs[1], 1));
 }
 
 // Each queue gets CTAs in proportion to its cost.
@@ -104,9 +108,9 @@ SHARED int32_t ctas_of_queue(const Schedule *schedule, const Planner *planner, i
 SHARED Budget budget_of(const Schedule *schedule, const Planner *planner, int32_t queue, Range costs,
                         int32_t most_partials) {
     int32_t ctas = ctas_of_queue(schedule, planner, queue);
-    Budget budget = {(float)(costs.begin - (queue ? planner->costs[0] : 0)) / (float)ctas,
-                     (float)planner->costs[queue] / (float)ctas, ctas,
-                     (int32_t)(share_of_cost(planner, costs.end - costs.begin) * (float)most_partials), 0};
+    Budget budget = {QUOTIENT((float)(costs.begin - (queue ? planner->costs[0] : 0)), (float)ctas),
+                     QUOTIENT((float)planner->costs[queue], (float)ctas), ctas,
+                     (int32_t)(share_of_cost(planner, costs.end - costs.begin) * (float)most_partials + 0.01F), 0};
     return budget;
 }
 
@@ -116,7 +120,7 @@ SHARED void plan_sweep(const Problem *p, const Schedule *schedule, int32_t most_
     ROLLED_FOR (int64_t base = 0; base < p->batch; base += PLANNER_THREADS) {
         RankedSequence *mine = base + planner_thread() < p->batch ? &schedule->ranked[base + planner_thread()] : NULL;
         Load load = {0, 0, 0};
-        if (mine) load = load_of(&schedule->order, &mine->sequence, schedule->order.planes);
+        if (mine) load = mine->load;
         int32_t queue = mine ? queue_of(schedule, &mine->sequence) : 1, cost = counted_cost(load, most_partials);
         Cut whole = {load.tiles, 1, 0}, cut = whole;
         if (most_partials) {

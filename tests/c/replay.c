@@ -137,7 +137,7 @@ Replay replay_sweep(const Plan *plan, const Sweep *sweep) {
                              variant->pass >= DECODE_PASS && variant->pass <= DECODE_LATENT_PASS,
                              variant->kind != PLAIN_KIND,
                              variant->pass == BACKWARD_FUSED_PASS,
-                             variant->kind == GENERAL_KIND,
+                             variant->kind >= BIASED_KIND,
                              variant->addressing == BY_INDEX};
     if (replay.tiling.streams_k) {
         replay_stream_k(&replay, sweep->grid);

@@ -62,7 +62,7 @@ INLINE void add_bias_elements(View bias, int type, Corner at, float *s) {
 
 INLINE void add_bias(const Params *params, Corner at, const Early *early, float *s) {
     const View *bias = &params->problem.bias;
-    if (bias_comes_early(params, at)) add_bias_pairs(s, early->bias);
+    if (BIASED || bias_comes_early(params, at)) add_bias_pairs(s, early->bias);
     else if (at.sequence->queries == 0 || at.sequence->keys == 0) return;
     else if (bias->type == EXA_FLOAT32) add_bias_elements(*bias, EXA_FLOAT32, at, s);
     else add_bias_elements(*bias, EXA_BFLOAT16, at, s); // or float16

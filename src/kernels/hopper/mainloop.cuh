@@ -78,11 +78,20 @@ INLINE void issue_pv(Consumer *c, bool add) {
     mma_commit();
 }
 
+INLINE void take_bias(Consumer *c) {
+    barrier_wait(&TILES->bias_full, c->at.step & 1);
+    UNROLLED_FOR (int k = 0; k < TILE_KEYS / 16; k++)
+        load_tile_matrix(c->early.bias + 4 * k, BIAS_ROOM, TILE_QUERIES, 16 * c->at.warp, k);
+    __syncwarp();
+    release(&TILES->bias_empty);
+}
+
 INLINE void prepare_scores(Consumer *c, const Params *params) {
     c->visible = visible_bits(&params->problem, corner_at(params, &c->at), c->at.flags & STEP_EDGE);
-    if ((GATHERS || TAKES_PAGES) && RARELY(c->at.flags & STEP_EDGE))
+    if (RARELY(c->at.flags & STEP_EDGE) && (GATHERS || (TAKES_PAGES && present(&params->problem.page_table))))
         UNROLLED_FOR (int r = 0; r < 2; r++) c->visible.line[r] &= ~my_positions(TILES->holes[c->at.k.stage]);
-    start_early(params, corner_at(params, &c->at), &c->early);
+    if (BIASED) take_bias(c);
+    else start_early(params, corner_at(params, &c->at), &c->early);
 }
 
 INLINE void release_operands(Consumer *c, bool first) {

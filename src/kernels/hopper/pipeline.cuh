@@ -148,7 +148,7 @@ INLINE bool take_claim(const Schedule *schedule, uint32_t *queue, uint32_t *clai
 
 // Brings a step's bias into L2, so that the consumers' loads do not wait for memory.
 INLINE void prefetch_bias(const Params *params, Slab rows, int key, int keys) {
-    bool wanted = GENERAL && !DECODES && params->scoring.bias_in_pairs;
+    bool wanted = GENERAL && !BIASED && !DECODES && params->scoring.bias_in_pairs;
     if (!wanted) return;
     ROLLED_FOR (int row = lane(); row < rows.rows; row += 32) {
         const char *first = element(&params->problem.bias, rows.batch, rows.head, rows.token + row, key);

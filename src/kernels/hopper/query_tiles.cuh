@@ -24,17 +24,19 @@ typedef struct {
     Queues queues;
     Barrier q_full[Q_STAGES], q_empty[Q_STAGES], k_full[K_STAGES], k_empty[K_STAGES], v_full[V_STAGES],
         v_empty[V_STAGES];
+    Barrier bias_full, bias_empty;
     Barrier tile_wanted, tile_found;                                     // between the producer and the scheduler warp
     Reach reach;                                                         // of the work tile found
     HeadRow fragments[PACKS ? QUEUE : 1][TILE_QUERIES / FRAGMENT_LINES]; // where those of each work tile lie
     __align__(8) Place pages[2][TAKES_PAGES ? TILE_KEYS / 8 + 1 : 1];    // of the boxes of K and V being issued
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each missing page's key, and hidden pick
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
-    char k[K_STAGES][KEY_STAGE_BYTES];
+    char k[K_STAGES + BIASED * 2 * TILE_QUERIES * TILE_KEYS / KEY_STAGE_BYTES][KEY_STAGE_BYTES]; // and then the bias
     char v[V_STAGES][MLA ? HANDOVER_BYTES / V_STAGES : (1 + HALVES) * VALUE_TILE_BYTES];
 } QueryTiles;
 
 #define TILES ((QueryTiles *)shared_memory)
+#define BIAS_ROOM (TILES->k[BIASED * K_STAGES])
 
 INLINE void init_query_tiles(void) {
     init_barriers(TILES->queues.step_full, QUEUE, 1);
@@ -45,6 +47,7 @@ INLINE void init_query_tiles(void) {
     init_barriers(TILES->q_empty, Q_STAGES, CONSUMER_WARPS);
     init_barriers(TILES->k_empty, K_STAGES, CONSUMER_WARPS + DEQUANTIZING_WARPS);
     init_barriers(TILES->v_empty, V_STAGES, CONSUMER_WARPS);
+    if (BIASED) barrier_init(&TILES->bias_full, 1), barrier_init(&TILES->bias_empty, CONSUMER_WARPS);
     if (HAS_SCHEDULER) barrier_init(&TILES->tile_wanted, 1), barrier_init(&TILES->tile_found, 1);
     UNROLLED_FOR (int i = 0; i < TAKES_PAGES * K_STAGES * TILE_KEYS / 32; i++) ((uint32_t *)TILES->holes)[i] = 0;
     fence_shared();

@@ -24,14 +24,24 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_copy(const __grid_constant__ Copy 
         float x[COLUMN_MULTIPLE];
         UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j++)
             x[j] = column + j < job.from_columns ? load_float(&job.from, from + j * job.from.stride[COLUMN]) : 0;
-#pragma unroll 4
-        for (int term = 0; term < job.more_terms; term++) {
-            from += job.batch * job.from.stride[BATCH];
-            UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j++)
-                x[j] += column + j < job.from_columns ? ((const float *)job.from.data)[from + j] : 0;
-        }
         UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j++)
             if (column + j < job.to_columns) store_float(&job.to, to + j * job.to.stride[COLUMN], x[j]);
+    }
+}
+
+// A thread for each element, as there are few of them and many terms.
+KERNEL __launch_bounds__(SUPPORT_THREADS) exa_add_terms(const __grid_constant__ Copy job) {
+    int64_t count = (int64_t)job.to_columns * job.rows * job.heads * job.batch;
+    await_previous_kernel();
+    for (int64_t i = blockIdx.x * SUPPORT_THREADS + threadIdx.x; i < count; i += (int64_t)gridDim.x * SUPPORT_THREADS) {
+        int64_t line = i / job.to_columns, plane = line / job.rows, batch = plane / job.heads;
+        int64_t column = i - line * job.to_columns, row = line - plane * job.rows, head = plane - batch * job.heads;
+        const float *from = (const float *)element(&job.from, batch, head, row, column);
+        float sum = 0;
+#pragma unroll 16
+        for (int term = 0; term <= job.more_terms; term++)
+            sum += __ldcs(from + term * job.batch * job.from.stride[BATCH]);
+        store_float(&job.to, index_of(&job.to, batch, head, row, column), sum);
     }
 }
 

@@ -69,27 +69,46 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_cut_mask(const __grid_constant__ M
                 mask_words(&job->tile_mask, index, 0, 0)[i * SUPPORT_THREADS + threadIdx.x] = words[i];
 }
 
+// The bits that differ from `hidden` in this lane's share of some rows, which are whole and aligned.
+INLINE uint32_t sift_chunks(const View *bias, int64_t corner, int rows, uint32_t hidden) {
+    enum { IN_FLIGHT = 8 };
+    int bytes = type_bytes(bias->type), down = bytes == 2 ? lane() / 16 : 0, apart = 4 / bytes;
+    const char *first = bias->data + corner * bytes + lane() % (8 * bytes) * 16;
+    uint32_t others = 0;
+    ROLLED_FOR (int row = down; row - down < rows && !__any_sync(ALL_LANES, others); row += IN_FLIGHT * apart)
+        UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++) {
+            uint4 x = __ldcs((const uint4 *)(first + min(row + i * apart, rows - 1) * bias->stride[ROW] * bytes));
+            others |= (x.x ^ hidden) | (x.y ^ hidden) | (x.z ^ hidden) | (x.w ^ hidden);
+        }
+    return others;
+}
+
+// Likewise of any rows.
+INLINE uint32_t sift_elements(const View *bias, int64_t corner, int rows, int keys, uint32_t hidden) {
+    uint32_t others = 0;
+    ROLLED_FOR (int row = 0; row < rows && !__any_sync(ALL_LANES, others); row++)
+        UNROLLED_FOR (int key = lane(), i = 0; i < EXA_MASK_TILE / 32; i++, key += 32) {
+            int64_t at = corner + index_of(bias, 0, 0, row, min(key, keys - 1));
+            others |= hidden ^ (bias->type == EXA_FLOAT32 ? ((const uint32_t *)bias->data)[at]
+                                                          : ((const uint16_t *)bias->data)[at] * 0x10001U);
+        }
+    return others;
+}
+
 // A warp for each tile of a bias, which is empty if all of it is -inf. Its first row usually tells otherwise.
-KERNEL __launch_bounds__(SUPPORT_THREADS, 3) exa_sift_bias(const __grid_constant__ MaskJob job) {
-    enum { ROWS_IN_FLIGHT = 8 };
+KERNEL __launch_bounds__(SUPPORT_THREADS, 4) exa_sift_bias(const __grid_constant__ MaskJob job) {
     int64_t index = ((int64_t)blockIdx.x * SUPPORT_THREADS + threadIdx.x) / 32;
     await_previous_kernel();
     if (index >= mask_tile_count(&job)) return;
     Tile tile = tile_at(&job, index);
     const View *bias = &job.mask;
-    int rows = min(job.queries - tile.row, EXA_MASK_TILE), keys = job.keys - tile.key;
-    int64_t corner = index_of(bias, tile.batch, tile.head, tile.row, tile.key + lane());
-    uint32_t hidden = bias->type == EXA_FLOAT32 ? 0xFF800000 : bias->type == EXA_FLOAT16 ? 0xFC00 : 0xFF80, others = 0;
-    ROLLED_FOR (int row = 0, count = 1; row < rows && !__any_sync(ALL_LANES, others);
-                row += count, count = ROWS_IN_FLIGHT)
-        UNROLLED_FOR (int i = 0; i < ROWS_IN_FLIGHT * EXA_MASK_TILE; i += 32) {
-            int down = i / EXA_MASK_TILE, across = i % EXA_MASK_TILE;
-            int64_t at = corner + index_of(bias, 0, 0, row + down, across);
-            bool exists = down < count && row + down < rows && across + lane() < keys;
-            others |= hidden ^ (!exists                     ? hidden
-                                : bias->type == EXA_FLOAT32 ? ((const uint32_t *)bias->data)[at]
-                                                            : ((const uint16_t *)bias->data)[at]);
-        }
+    int rows = min(job.queries - tile.row, EXA_MASK_TILE), keys = job.keys - tile.key, bytes = type_bytes(bias->type);
+    int64_t corner = index_of(bias, tile.batch, tile.head, tile.row, tile.key);
+    uint32_t hidden = bias->type == EXA_FLOAT32 ? 0xFF800000 : bias->type == EXA_FLOAT16 ? 0xFC00FC00 : 0xFF80FF80;
+    bool in_chunks = keys >= EXA_MASK_TILE && bias->stride[COLUMN] == 1 &&
+                     (((uintptr_t)bias->data + corner * bytes) | bias->stride[ROW] * bytes) % 16 == 0;
+    uint32_t others = sift_elements(bias, corner, in_chunks ? 1 : rows, keys, hidden);
+    if (in_chunks && !__any_sync(ALL_LANES, others)) others = sift_chunks(bias, corner, rows, hidden);
     bool keeps = __any_sync(ALL_LANES, others);
     if (lane() == 0) *tile.entry = keeps ? EXA_TILE_FULL : EXA_TILE_EMPTY;
 }

@@ -7,7 +7,8 @@
 #include "kernels/support/clear.cuh"
 #include "schedule/steps.h"
 
-enum { ROW_LANES = 8, ROWS_AT_ONCE = SUPPORT_THREADS / ROW_LANES };
+enum { ROW_LANES = 8 };
+#define ROWS_AT_ONCE ((int)blockDim.x / ROW_LANES)
 
 typedef enum { WITHOUT_REST, WITH_REST, FLOAT32_CALL } OutputForm;
 
@@ -80,7 +81,7 @@ INLINE void write_statistics(const Params *params, const RowBlock *row_block, Ou
                           ? load_float(&p->d_lse, index_of(&p->d_lse, row_block->batch, row_block->head, token, 0))
                           : 0;
         float sums[2] = {0, 0};
-        if (row_block->rows.begin < row_block->rows.end) {
+        if (row_block->rows.begin + i < row_block->rows.end) {
             if (float32)
                 UNROLLED_FOR (int k = 0; k < 2; k++)
                     sums[k] = dot_float32_row(p, row_block, row_block->rows.begin + i + k * ROWS_AT_ONCE);

@@ -226,10 +226,33 @@ INLINE void follow_with_values(const Arguments *a) {
     }
 }
 
+// One buffer is enough for the bias, as the consumers take it into registers at the start of a step.
+INLINE void follow_with_bias(const Arguments *a) {
+    for (uint32_t n = 0, work_tiles = 0;; n++) {
+        const Step *step = await_step(&TILES->queues, n);
+        if (step->flags & STEP_END) return;
+        work_tiles += (step->flags & (STEP_FIRST | STEP_RESUMES)) == STEP_FIRST;
+        Slab rows = slab_at(work_tiles - 1, 0, TILE_QUERIES);
+        int first_box = (uint32_t)step->first / BOX_COLUMNS;
+        UNROLLED_FOR (int box = first_box; box < first_box + TILE_KEYS / BOX_COLUMNS; box++)
+            if (has_box(&a->bias.map, rows, box)) prefetch_box(&a->bias.map.encoded, rows, box);
+        await_empty(&TILES->bias_empty, ~n & 1);
+        int bytes = 0;
+        UNROLLED_FOR (int box = 0; box < TILE_KEYS / BOX_COLUMNS; box++)
+            if (has_box(&a->bias.map, rows, first_box + box)) {
+                load_box(shared_address(BIAS_ROOM) + box * TILE_QUERIES * ROW_BYTES, &a->bias.map.encoded, rows,
+                         first_box + box, &TILES->bias_full);
+                bytes += TILE_QUERIES * ROW_BYTES;
+            }
+        barrier_expect(&TILES->bias_full, bytes); // what is missing lies past the keys, and is hidden
+    }
+}
+
 INLINE void run_producer_warps(const Arguments *a, int warp) {
     GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
     if (warp == 0) follow_scheduler(a);
     else if (warp == 2) schedule_tiles(a);
+    else if (BIASED && warp == 3 && elected()) follow_with_bias(a);
     else if (has_pages(&a->params) && (warp == 3 || !WIDENS)) follow_with_pages(a, warp == 1);
     else if (!LOADER_WARPS && warp == 1 && elected()) follow_with_values(a);
 }
