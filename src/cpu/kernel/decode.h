@@ -62,8 +62,10 @@ static void multiply_stream(const Walk *walk, StripProduct product, Stream strea
     Strip strip = {.keys = keys, .columns = narrow_pitch(source.columns), .queue = &queue};
     strip.row_count = walk->panels->rows / task->kv_heads;
     int32_t per_register_tile = rows_per_register_tile(product, strip.row_count, strip.columns);
-    // With one row to a key head there is no arithmetic to hide a prefetch behind: the loads themselves run ahead.
-    bool prefetches = strip.row_count > 1 || task->kv_heads == 1 || !can_read_in_place(source);
+    // With one row to a key head there is no arithmetic to hide a prefetch behind: the loads themselves run ahead,
+    // unless gaps hide the stream from the hardware, as where each key is followed by its value.
+    bool has_gaps = source.view->stride[HEAD] != source.columns && source.view->stride[ROW] != source.columns;
+    bool prefetches = strip.row_count > 1 || task->kv_heads == 1 || has_gaps || !can_read_in_place(source);
 
     for (float *scores = walk->tile->scores; !is_empty(stream.keys); scores += (int64_t)STRIP_KEYS * PANEL_ROWS) {
         Range now = first_strip(stream.keys);
