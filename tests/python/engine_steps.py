@@ -225,6 +225,7 @@ class Latent(Scene):
             self.shadow[step.slot_mapping] = stands_for(rows, self.case.cache, self.owner._k_scale)
         rows, options = self.keys_of(step)
         options |= {"key_indices": indices[:, None]} if self.is_sparse else {"causal": True}
+        options |= {"window": (self.record["window"] - 1, 0)} if self.record["window"] else {}
 
         def attend(dtype):
             expanded = reference.product(rows[:, 0, :512].to(dtype), self.weight.flatten(0, 1).T.to(dtype))

@@ -39,7 +39,8 @@ class LatentBuilder(Builder):
         room = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(vllm_config)
         self.most_keys = max(room // 4, min(room, vllm_config.scheduler_config.max_num_batched_tokens))
         # Expanded keys give other bits than absorbed queries, and a window leaves most of them unseen.
-        self.expands = not envs.VLLM_BATCH_INVARIANT and getattr(kv_cache_spec, "sliding_window", None) is None
+        layers = vllm_config.compilation_config.static_forward_context
+        self.expands = not envs.VLLM_BATCH_INVARIANT and not any(layers[name].sliding_window for name in layer_names)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> LatentStep:
         common, step = common_attn_metadata, step_of(common_attn_metadata)
@@ -85,6 +86,7 @@ class LatentImpl(LatentLayer, MLAAttentionImpl):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
+        skip_scale: bool = False,  # says only that k_scale is 1
     ) -> None:
         if not is_rehearsal():
             super().do_kv_cache_update(kv_c_normed, k_pe, kv_cache, slot_mapping, kv_cache_dtype, k_scale)

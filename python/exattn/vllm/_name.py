@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 NAME = "EXATTN"
-RELEASES = ("0.32",)
+RELEASES = ("0.32", "0.36")
 
 
 def _refuse_release(backends: Any, version: str) -> None:
