@@ -134,13 +134,18 @@ static exa_status launch_combine(Stream stream, const Plan *plan, Partials first
     const Params *params = &plan->params;
     const Problem *p = &params->problem;
     Combining job = {*params, .pools = {first, second}, .follows_decoding = plan->sweeps[1].variant};
+    // Small CTAs leave the next call's kernel room to start beside them.
+    int32_t values =
+        max32(first.count ? first.lines * first.columns : 0, second.count ? second.lines * second.columns : 0);
+    int32_t threads = values > COMBINED_VALUES / 4 ? COMBINE_THREADS : values > COMBINED_VALUES / 8 ? 64 : 32;
     if (!needs_preparation(plan))
-        job.starts[0] = (uint32_t)min64(ceil_div(auditing_threads(p), COMBINE_THREADS), AUDITING_CTAS);
+        job.starts[0] =
+            (uint32_t)min64(ceil_div(auditing_threads(p), threads), AUDITING_CTAS * COMBINE_THREADS / threads);
     for (int i = 0; i < 2; i++) {
         int64_t units = (int64_t)job.pools[i].count << combine_share_bits(&job.pools[i]);
         job.starts[i + 1] = job.starts[i] + (uint32_t)min64(units, (int64_t)COMBINING_CTAS * stream.gpu->sms);
     }
-    return exa_launch_support(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, job.starts[2], &job);
+    return exa_launch_support_of(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, job.starts[2], threads, &job);
 }
 
 static exa_status launch_chunks(Stream stream, const Plan *plan) {

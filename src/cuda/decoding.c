@@ -9,6 +9,7 @@ enum {
     MOST_COST = INT32_MAX / 2,
     SECOND_KERNEL_MICROSECONDS = 5,
     BYTES_IN_A_MICROSECOND = 3000000,
+    TILES_IN_A_MICROSECOND = 44, // that the GPU starts and ends
 };
 
 bool exa_reads_cache(const Problem *p) {
@@ -32,12 +33,16 @@ static float time_of_tile(const Problem *p, const Variant *variant) {
     return (has_bytes ? 1.2F : 0.45F) + (variant->pass == FORWARD_PASS ? 0.3F : 0);
 }
 
+static int64_t count_tiles(const Params *params, const Variant *variant, int64_t queries) {
+    int64_t rows = variant->pass != FORWARD_PASS ? 1 : exa_can_pack(params) ? FRAGMENT_LINES : variant->tile_queries;
+    return ceil_div(round_up(queries, rows) * params->group, variant->tile_queries);
+}
+
 // Likewise for all tiles of a key head. Where memory bounds several variants, fewer tiles win.
 static float time_of_sequence(const Params *params, const Variant *variant, int64_t queries) {
     const Problem *p = &params->problem;
     if (!variant) return INFINITY;
-    int64_t rows = variant->pass != FORWARD_PASS ? 1 : exa_can_pack(params) ? FRAGMENT_LINES : variant->tile_queries;
-    float tiles = (float)ceil_div(round_up(queries, rows) * params->group, variant->tile_queries);
+    float tiles = (float)count_tiles(params, variant, queries);
     float memory = (float)(type_bytes(p->k.type) + type_bytes(p->v.type)) / 4;
     return fmaxf(tiles * time_of_tile(p, variant), memory) + tiles / 128;
 }
@@ -82,8 +87,11 @@ static float microseconds_saved(const Params *params, const Variant *decoding, c
     const Problem *p = &params->problem;
     float keys = present(&p->cu_seqlens_k) ? (float)p->keys : (float)p->batch * (float)p->max_keys / 4;
     float bytes = 2 * keys * (float)p->kv_heads * (float)(p->head_size + p->value_size);
+    float tiles = (float)p->batch * (float)p->kv_heads *
+                  (float)(count_tiles(params, tiled, 1) - count_tiles(params, decoding, 1));
     return (time_of_sequence(params, tiled, 1) - time_of_sequence(params, decoding, 1)) * bytes /
-           BYTES_IN_A_MICROSECOND;
+               BYTES_IN_A_MICROSECOND +
+           tiles / TILES_IN_A_MICROSECOND;
 }
 
 // A tie goes to the decoding kernel, which needs no planner, unless there are chunks for the tiled one anyway. Under
@@ -93,9 +101,10 @@ static int32_t choose_most_queries(const Params *params, const Variant *decoding
     if (p->head_size > LARGEST_HEAD || is_indexed(p)) return p->queries;
     if (p->batch_invariant && exa_can_pack(params)) return 0;
     int32_t most = usual_queries(p) - 1, limit = min32(p->queries, FEW_QUERIES);
-    float margin = seems_uniform(p) ? 1 : LEAST_GAIN;
-    if (time_of_sequence(params, decoding, most + 1) > margin * time_of_sequence(params, tiled, most + 1)) return 0;
-    if (!seems_uniform(p) && microseconds_saved(params, decoding, tiled) < SECOND_KERNEL_MICROSECONDS) return 0;
+    if (!tiled) return p->queries;
+    if (seems_uniform(p) ? time_of_sequence(params, decoding, most + 1) > time_of_sequence(params, tiled, most + 1)
+                         : microseconds_saved(params, decoding, tiled) < SECOND_KERNEL_MICROSECONDS)
+        return 0;
     while (most < limit && time_of_sequence(params, decoding, most + 1) <= time_of_sequence(params, tiled, most + 1))
         most++;
     return most;

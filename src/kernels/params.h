@@ -174,16 +174,17 @@ typedef struct {
     int32_t group;       // query heads for each key head
     bool has_block_mask; // the problem's tile mask is the caller's
     Scoring scoring;
+    StreamKOrder stream_k;
+    Partials partials;
+    int32_t unaligned_columns[2]; // of K and of V: the head size as given, or 0 if the rows are aligned
+    // Decoding reads none of what follows.
     Schedule schedule;
     RowBlocks row_blocks;
-    StreamKOrder stream_k;
-    int32_t short_rows; // sequences of up to so many go to a short kernel: 0, 16, 32 or 64
-    Partials partials;
+    int32_t short_rows;  // sequences of up to so many go to a short kernel: 0, 16, 32 or 64
     Partials dq_copies;  // if there are several
     View mask_spans;     // of a wide mask: for each row of tiles, the first that is not empty, and the end of the last
     int32_t bias_slices; // of the broadcast axes; if several, each sums into a batch of its own in d_bias
     Chunk chunk;
-    int32_t unaligned_columns[2]; // of K and of V: the head size as given, or 0 if the rows are aligned
 } Params;
 
 SHARED bool is_windowed(const Problem *p) { return p->left != OPEN_WINDOW || p->right != OPEN_WINDOW; }

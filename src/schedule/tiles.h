@@ -195,9 +195,10 @@ SHARED Sequence typical_sequence(const Problem *p) {
 // down. A tile that runs whole folds as it goes. One that is split gives each split a segment, and the combine kernel
 // folds them with the same arithmetic. So no cut changes a bit.
 //
-// Segments grow with their place, four to each doubling: a short sequence has enough of them, and a long one few.
+// Segments grow with their place, sixteen to each doubling: a short sequence has enough of them, and a long one few.
 
-enum { SHORTEST_SEGMENT = 1024 };
+// Each fold costs a long prefill about two steps, and the longest segment is what a lone sequence waits for.
+enum { SHORTEST_SEGMENT = 2048, EQUAL_SEGMENTS = 16 };
 
 SHARED bool sums_in_segments(const Problem *p) { return p->batch_invariant && !p->backward; }
 
@@ -207,13 +208,14 @@ SHARED int32_t longest_segment(int32_t type) { return type == EXA_FLOAT32 ? SEGM
 SHARED int32_t most_doublings(int32_t type) { return highest_bit(longest_segment(type) / SHORTEST_SEGMENT); }
 
 SHARED int32_t segment_of_key(int32_t type, uint32_t key) {
-    int32_t doublings = min32(highest_bit(key / SHORTEST_SEGMENT | 4) - 2, most_doublings(type));
-    return 4 * doublings + (int32_t)(key / SHORTEST_SEGMENT >> doublings);
+    int32_t doublings =
+        min32(highest_bit(key / SHORTEST_SEGMENT | EQUAL_SEGMENTS) - highest_bit(EQUAL_SEGMENTS), most_doublings(type));
+    return EQUAL_SEGMENTS * doublings + (int32_t)(key / SHORTEST_SEGMENT >> doublings);
 }
 
 SHARED int32_t start_of_segment(int32_t type, int32_t segment) {
-    int32_t doublings = min32(max32(segment / 4 - 1, 0), most_doublings(type));
-    return (segment - 4 * doublings) * (SHORTEST_SEGMENT << doublings);
+    int32_t doublings = min32(max32(segment / EQUAL_SEGMENTS - 1, 0), most_doublings(type));
+    return (segment - EQUAL_SEGMENTS * doublings) * (SHORTEST_SEGMENT << doublings);
 }
 
 // Those that a sequence's window reaches.

@@ -102,7 +102,7 @@ def test_decoding_moves_the_cache_once():
     assert (wide.memory_bytes, narrow.memory_bytes) == (2 * cache + rest, cache + rest)
     assert wide.limit == narrow.limit == "memory"
     assert wide.splits > 1
-    assert decode(batch_invariant=True).splits == 8  # its segments
+    assert decode(batch_invariant=True).splits == 4  # its segments
 
 
 def test_the_results_that_are_asked_for_count():

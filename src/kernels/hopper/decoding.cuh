@@ -31,6 +31,23 @@ INLINE void produce_stream_k(const Arguments *a) {
     hand_over_empty(&producer, true);
 }
 
+// A line's four lanes trade pairs until each has eight columns, so that a store fills whole sectors. `first` is where
+// this lane's first pair would go, and it has so many `columns` from there.
+INLINE void store_wide_line(char *first, int columns, const float *x, float factor) {
+    uint32_t me = lane() % 4;
+    first += 12 * me, columns -= 6 * me;
+    UNROLLED_FOR (int done = 0; done < VALUES; done += 32, x += 16) {
+        uint32_t pairs[4];
+        UNROLLED_FOR (int j = 0; j < 4; j++) pairs[j] = pack_pair(TYPE, x[4 * j] * factor, x[4 * j + 1] * factor);
+        UNROLLED_FOR (int n = 0; n < 4; n++) {
+            int bit = n < 2 ? 1 : 2, low = n < 2 ? 2 * n : n - 2;
+            uint32_t traded = __shfl_xor_sync(ALL_LANES, me & bit ? pairs[low] : pairs[low + bit], bit);
+            pairs[low] = me & bit ? traded : pairs[low], pairs[low + bit] = me & bit ? pairs[low + bit] : traded;
+        }
+        if (done < columns) *(uint4 *)(first + 2 * done) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    }
+}
+
 // Returns whether it needs a rescue.
 INLINE bool store_output(const Params *params, uint32_t number, int warp, const Softmax *rows, const float *o) {
     const WorkTile *work_tile = work_tile_at(number);
@@ -51,8 +68,12 @@ INLINE bool store_output(const Params *params, uint32_t number, int warp, const 
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         bool wide = lines[r].to.is_float32;
         char *first = lines[r].to.first + column * (wide ? 4 : 2);
+        if (MLA && !uniform(wide)) {
+            store_wide_line(first, columns[r], o + 2 * r, factor[r]);
+            continue;
+        }
         UNROLLED_FOR (int i = 2 * r; i < VALUES / 2; i += 4)
-            store_pair(first, position_of(i), position_of(i) < columns[r], wide, TYPE, o[i] * factor[r],
+            store_pair(first, position_of(i), position_of(i) < columns[r], wide || MLA, TYPE, o[i] * factor[r],
                        o[i + 1] * factor[r]);
     }
     return lost;

@@ -8,7 +8,7 @@
 #include "kernels/fragment/epilogue.cuh"
 #include "kernels/support/audit.cuh"
 
-enum { PARTIALS_IN_FLIGHT = 4, COMBINE_WARPS = COMBINE_THREADS / 32 };
+enum { PARTIALS_IN_FLIGHT = 4 };
 
 typedef struct {
     float top, total, sums[COLUMN_MULTIPLE];
@@ -77,11 +77,11 @@ INLINE Spread spread_of(const Params *params, const Partials *all, const Partial
     lines = lines >> highest_bit(height) << bits_of_rows(all, partial);
     int sharing = combine_share_bits(all), ctas = max(partial->splits, 1) << sharing;
     int per_line = ceil_log2(all->columns / COLUMN_MULTIPLE);
-    int spare = highest_bit(ctas * COMBINE_THREADS) - ceil_log2(lines) - per_line;
+    int spare = highest_bit(ctas * blockDim.x) - ceil_log2(lines) - per_line;
     int depth = max(min(min(ceil_log2((partial->splits + PARTIALS_IN_FLIGHT - 1) / PARTIALS_IN_FLIGHT), spare), 4), 0);
     if (params->problem.batch_invariant) depth = 0; // one lane folds all splits in turn
     return {depth, per_line, uniform((partial->split << sharing) + share + threadIdx.x / 32 * ctas),
-            COMBINE_WARPS * ctas, ((lines << (per_line + depth)) + 31) / 32};
+            (int)blockDim.x / 32 * ctas, ((lines << (per_line + depth)) + 31) / 32};
 }
 
 typedef struct {
@@ -194,13 +194,18 @@ INLINE bool combine_pool(const Combining *job, int pool, bool weighs) {
     bool lost = false;
     // A first round with nothing to combine fetches the instructions while the previous kernel still runs.
     Partial partial = {0, 0, 0, 1};
-    ROLLED_FOR (bool has_work = weighs, is_real = false;; is_real = true) {
-        if (has_work)
-            lost |= combine_share(&job->params, all, weighs, &partial, is_real ? units.first & low_bits(sharing) : 0);
-        if (is_real) units.first += units.apart;
-        else await_previous_kernel();
-        if (!is_unit(all, units.first)) return lost;
-        partial = all->records[units.first >> sharing], has_work = partial.splits;
+    uint32_t used = 0, unit = 0;
+    ROLLED_FOR (bool is_real = false;; is_real = true) {
+        if (weighs || is_real) lost |= combine_share(&job->params, all, weighs, &partial, unit & low_bits(sharing));
+        if (!is_real) await_previous_kernel();
+        // Lanes look at the next units together, as most may be unused.
+        for (; !used; units.first += 32 * units.apart) {
+            if (!is_unit(all, units.first)) return lost;
+            uint32_t mine = units.first + lane() * units.apart;
+            used = __ballot_sync(ALL_LANES, is_unit(all, mine) && all->records[mine >> sharing].splits);
+        }
+        unit = units.first + (__ffs(used) - 33) * units.apart, used &= used - 1;
+        partial = all->records[unit >> sharing];
     }
 }
 

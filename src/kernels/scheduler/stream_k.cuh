@@ -84,7 +84,11 @@ INLINE bool find_tile(const Params *params, Run *run, bool records, WorkTile *ne
 // store the result somewhere, or the loads are dropped.
 INLINE uint32_t touch_argument(const Params *params) {
     uint32_t words = 0;
-    for (uint32_t i = threadIdx.x / 32 * 16; i < sizeof *params / 4; i += blockDim.x / 2)
-        words ^= ((const uint32_t *)params)[i];
+    UNROLLED_FOR (int part = 0; part < 2; part++) { // those between them serve only the backward pass
+        uint32_t begin = part ? offsetof(Params, problem.key_indices) : 0;
+        uint32_t end = part ? offsetof(Params, schedule) : offsetof(Params, problem.d_out);
+        for (uint32_t i = begin / 4 + threadIdx.x / 32 * 16; i < end / 4; i += blockDim.x / 2)
+            words ^= ((const uint32_t *)params)[i];
+    }
     return words;
 }

@@ -133,14 +133,30 @@ INLINE Row row_at(const View *view, const Scales *scales, int head, Place place)
     return Row{(Address)element(view, place.batch, head, place.row, 0), scale_at(scales, place.batch, head, place.row)};
 }
 
+INLINE Row query_row_at(const Params *params, const WorkTile *work_tile, int line) {
+    HeadRow at = line_of_tile(params, TILING, work_tile, line);
+    Place place = {at.row < work_tile->sequence.queries ? work_tile->batch : -1, work_tile->sequence.q_start + at.row};
+    return row_at(&params->problem.q, &params->problem.q_scale, at.head, place);
+}
+
+// Two lanes take each row.
+INLINE void prefetch_strip(Address row, int bytes) {
+    ROLLED_FOR (int done = lane() % 2 * 128; row && done < bytes; done += 256)
+        prefetch_line((const char *)row + done); // NOLINT(performance-no-int-to-ptr)
+}
+
+// With one buffer for Q, its load must wait for the previous work tile's last scores.
+INLINE void prefetch_gathered_queries(const Params *params, const WorkTile *work_tile, int warp) {
+    prefetch_strip(query_row_at(params, work_tile, warp * STRIP + lane() / 2).data,
+                   params->problem.head_size * type_bytes(params->problem.q.type));
+    __syncwarp();
+}
+
 INLINE void gather_queries(const Params *params, const WorkTile *work_tile, PipelineState ring, int warp) {
     const Problem *p = &params->problem;
     ROLLED_FOR (int first = warp * STRIP; first < TILE_QUERIES; first += KEY_WARPS * STRIP) {
-        HeadRow at = line_of_tile(params, TILING, work_tile, first + lane());
-        Place place = {at.row < work_tile->sequence.queries ? work_tile->batch : -1,
-                       work_tile->sequence.q_start + at.row};
         Strip strip = {shared_address(TILES->q[ring.stage]) + first * ROW_BYTES, TILE_QUERIES, p->head_size};
-        Row row = row_at(&p->q, &p->q_scale, at.head, place);
+        Row row = query_row_at(params, work_tile, first + lane());
         barrier_wait(&TILES->q_empty[ring.stage], ring.phase);
         move_strip(&p->q, strip, row, &TILES->q_full[ring.stage]);
     }
@@ -168,6 +184,7 @@ INLINE void prefetch_next_rows(const Problem *p, const View *view, const Step *s
 
 // A strip of a step's keys or values, each lane's row of which has been looked up.
 typedef struct {
+    const WorkTile *work_tile;
     const Step *step;
     bool of_values;
     PipelineState ring;
@@ -190,13 +207,13 @@ INLINE void move_key_strip(const Problem *p, KeyStrip keys, Strip strip) {
     move_strip(view, strip, row, keys.of_values ? &TILES->v_full[stage] : &TILES->k_full[stage]);
 }
 
-INLINE void gather_keys(const Params *params, const WorkTile *work_tile, KeyStrip keys, StripMover *move) {
+INLINE void gather_keys(const Params *params, KeyStrip keys, StripMover *move) {
     const Problem *p = &params->problem;
     uint32_t tile = shared_address(keys.of_values ? TILES->v[keys.ring.stage] : TILES->k[keys.ring.stage]);
     ROLLED_FOR (; keys.first < TILE_KEYS; keys.first += KEY_WARPS * STRIP) {
         int key = keys.first + lane();
         bool wanted = lane() < STRIP && key >= keys.step->skipped && key < keys.step->slab.rows;
-        keys.place = wanted ? place_in_step(p, work_tile, keys.step, key) : Place{-1, 0};
+        keys.place = wanted ? place_in_step(p, keys.work_tile, keys.step, key) : Place{-1, 0};
         keys.is_hole = (INDEXED || wanted) && keys.place.batch < 0;
         move(p, keys,
              Strip{tile + keys.first * ROW_BYTES, TILE_KEYS, keys.of_values ? p->value_size : p->head_size,
@@ -214,7 +231,8 @@ INLINE void gather(const Params *params, int warp, StripMover *move) {
         uint32_t flags = uniform(step->flags);
         if (flags & STEP_END) break;
         work_tile += (flags & (STEP_FIRST | STEP_RESUMES)) == STEP_FIRST;
-        gather_keys(params, work_tile_at(work_tile - 1), KeyStrip{step, of_values, ring, warp * STRIP}, move);
+        if (MLA && flags & STEP_FIRST) prefetch_gathered_queries(params, work_tile_at(work_tile - 1), warp);
+        gather_keys(params, KeyStrip{work_tile_at(work_tile - 1), step, of_values, ring, warp * STRIP}, move);
         if (of_values || !(flags & STEP_FIRST)) continue;
         gather_queries(params, work_tile_at(work_tile - 1), queries, warp);
         advance(&queries, Q_STAGES);
