@@ -43,7 +43,7 @@ static exa_status prepare_sweep(const Gpu *gpu, const Plan *plan, const Sweep *s
     a->params = plan->params, a->params.schedule = sweep->schedule, a->params.partials = sweep->partials;
     if (sweep->schedule.takes_staged) exa_read_staged_keys(&plan->staged, &a->params.problem);
     TRY(exa_load_variant(gpu, variant));
-    if (!family_of(variant)->takes_maps) return EXA_OK;
+    if (!takes_maps(variant)) return EXA_OK;
     TRY(encode_inputs(a, variant));
     if (pass == FORWARD_PASS) TRY(encode_output(&a->out, &p->out, exa_query_shape(p, p->value_size)));
     if (pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS)
@@ -56,8 +56,7 @@ static exa_status prepare_sweep(const Gpu *gpu, const Plan *plan, const Sweep *s
 static exa_status launch_sweep(Stream stream, const Sweep *sweep, const Arguments *a) {
     const Variant *variant = sweep->variant;
     if (!variant) return EXA_OK;
-    return exa_launch_variant(stream, variant, sweep->grid,
-                              family_of(variant)->takes_maps ? (const void *)a : &a->params);
+    return exa_launch_variant(stream, variant, sweep->grid, takes_maps(variant) ? (const void *)a : &a->params);
 }
 
 static exa_status launch_copies(Stream stream, const Copies *copies) {
@@ -134,18 +133,13 @@ static exa_status launch_combine(Stream stream, const Plan *plan, Partials first
     const Params *params = &plan->params;
     const Problem *p = &params->problem;
     Combining job = {*params, .pools = {first, second}, .follows_decoding = plan->sweeps[1].variant};
-    // Small CTAs leave the next call's kernel room to start beside them.
-    int32_t values =
-        max32(first.count ? first.lines * first.columns : 0, second.count ? second.lines * second.columns : 0);
-    int32_t threads = values > COMBINED_VALUES / 4 ? COMBINE_THREADS : values > COMBINED_VALUES / 8 ? 64 : 32;
     if (!needs_preparation(plan))
-        job.starts[0] =
-            (uint32_t)min64(ceil_div(auditing_threads(p), threads), AUDITING_CTAS * COMBINE_THREADS / threads);
+        job.starts[0] = (uint32_t)min64(ceil_div(auditing_threads(p), COMBINE_THREADS), AUDITING_CTAS);
     for (int i = 0; i < 2; i++) {
         int64_t units = (int64_t)job.pools[i].count << combine_share_bits(&job.pools[i]);
         job.starts[i + 1] = job.starts[i] + (uint32_t)min64(units, (int64_t)COMBINING_CTAS * stream.gpu->sms);
     }
-    return exa_launch_support_of(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, job.starts[2], threads, &job);
+    return exa_launch_support(stream, p->backward ? COMBINE_GRADIENTS : COMBINE, job.starts[2], &job);
 }
 
 static exa_status launch_chunks(Stream stream, const Plan *plan) {

@@ -40,9 +40,20 @@ static bool can_address(const Variant *variant, const Problem *p) {
            rows_in_page_box(p, variant->tile_keys);
 }
 
+// Each of its warps has a quarter of the values' columns, and one scale for them.
+static bool suits_thin_latent(const Problem *p) {
+    const View *scales = &p->k_scale.view;
+    bool has_few_scales =
+        !present(scales) ||
+        (scales->type == EXA_FLOAT32 && (!scales->stride[COLUMN] || 1 << p->k_scale.column_shift >= WIDEST_VALUES / 4));
+    return p->head_size == MLA_KEYS && (!present(&p->k_tail) || p->k_columns == WIDEST_VALUES) && has_few_scales;
+}
+
 static bool can_load(const Variant *variant, const Params *params) {
     const Problem *p = &params->problem;
     if (is_indexed(p) != (variant->addressing == BY_INDEX)) return false;
+    if (variant->pass == DECODE_LATENT_THIN_PASS)
+        return suits_thin_latent(p) && !has_unaligned_rows(params) && can_convert(variant, params);
     if (variant->pass == DECODE_LATENT_PASS)
         return variant->type == p->type && !has_unaligned_rows(params) &&
                (!is_eight_bit(p->k.type) || present(&p->k_tail) || p->head_size % 16 == 0);

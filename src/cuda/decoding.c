@@ -28,7 +28,7 @@ static bool may_be_mixed(const Problem *p) {
 // What a tile takes for a key, if an SM's share of memory takes 1 for a key of 16 bits.
 static float time_of_tile(const Problem *p, const Variant *variant) {
     bool has_bytes = is_eight_bit(p->k.type) || is_eight_bit(p->v.type);
-    if (variant->pass == DECODE_THIN_PASS) return has_bytes ? 0.5F : 0.35F;
+    if (is_thin(variant)) return has_bytes ? 0.5F : 0.35F;
     if (variant->addressing < BY_GATHER) return variant->conversion >= FP8_SCORES ? 0.45F : 0.49F;
     return (has_bytes ? 1.2F : 0.45F) + (variant->pass == FORWARD_PASS ? 0.3F : 0);
 }
@@ -62,9 +62,13 @@ static int32_t usual_queries(const Problem *p) {
     return seems_uniform(p) ? p->queries / (p->packed ? p->batch : 1) : 1;
 }
 
+static bool is_latent(const Problem *p, int32_t family) {
+    return family == HOPPER_FAMILY && p->head_size > LARGEST_HEAD;
+}
+
 static const Variant *choose_wide_variant(const Params *params, int32_t family, const Gpu *gpu) {
-    bool is_latent = family == HOPPER_FAMILY && params->problem.head_size > LARGEST_HEAD;
-    return exa_choose_variant(params, is_latent ? DECODE_LATENT_PASS : DECODE_PASS, family, gpu);
+    return exa_choose_variant(params, is_latent(&params->problem, family) ? DECODE_LATENT_PASS : DECODE_PASS, family,
+                              gpu);
 }
 
 bool exa_can_decode(const Params *params, int32_t family, const Gpu *gpu) {
@@ -76,9 +80,9 @@ bool exa_can_decode(const Params *params, int32_t family, const Gpu *gpu) {
 static const Variant *choose_decoding_variant(const Params *params, int32_t family, const Gpu *gpu) {
     const Problem *p = &params->problem;
     const Variant *wide = choose_wide_variant(params, family, gpu);
-    if (is_indexed(p)) return wide;
-    const Variant *thin = p->batch_invariant ? NULL : exa_choose_variant(params, DECODE_THIN_PASS, family, gpu);
-    int32_t queries = usual_queries(p);
+    Pass pass = is_latent(p, family) ? DECODE_LATENT_THIN_PASS : DECODE_THIN_PASS;
+    const Variant *thin = p->batch_invariant ? NULL : exa_choose_variant(params, pass, family, gpu);
+    int32_t queries = is_indexed(p) ? 1 : usual_queries(p);
     return time_of_sequence(params, thin, queries) <= time_of_sequence(params, wide, queries) ? thin : wide;
 }
 

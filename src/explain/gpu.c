@@ -74,7 +74,8 @@ static double count_operations(const Problem *p, const Variant *variant, int32_t
     if (is_sliced(variant)) return 2.0 * sum_sliced_columns(p, pass) * tile_rows;
     bool makes_dq = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS;
     bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
-    if (pass == DECODE_LATENT_PASS) return 2.0 * (MLA_KEYS + WIDEST_VALUES) * tile_rows;
+    if (pass == DECODE_LATENT_PASS || pass == DECODE_LATENT_THIN_PASS)
+        return 2.0 * (MLA_KEYS + WIDEST_VALUES) * tile_rows;
     if (variant->head_size > LARGEST_HEAD) // both warpgroups compute the scores
         return 2.0 * (2 * variant->head_size + WIDEST_VALUES) * tile_rows;
     int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));

@@ -86,11 +86,17 @@ macro(variant source head_size kind queries keys)
     set(types bf16 f16)
     set(threads "128 * (${WARPGROUPS} + 1)")
     set(bytes HOPPER_SHARED_BYTES)
-    if(pass STREQUAL "DECODE_THIN")
+    if(pass MATCHES "_THIN")
         string(REPLACE "NO_" "DIRECT_" prefix ${CONVERSION})
         string(REPLACE "CONVERSION" "" prefix ${prefix})
+        if(ADDRESSING STREQUAL "BY_INDEX")
+            set(prefix index_)
+        endif()
         set(threads 128)
         set(bytes 0) # its loads in flight need L1
+        if(pass MATCHES "LATENT")
+            set(bytes "${keys} * 2 * WIDEST_VALUES") # a step's values
+        endif()
     elseif(WARPGROUPS EQUAL 0)
         set(bytes "${TILES} * 64 * ((${head_size} + 63) / 64 * 128) + 16") # and a barrier
     elseif(CONVERSION STREQUAL "FP8_CONVERSION")

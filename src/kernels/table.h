@@ -43,4 +43,10 @@ extern const int32_t exa_variant_count;
 
 static inline const Family *family_of(const Variant *variant) { return &exa_families[variant->family]; }
 
+static inline bool is_thin(const Variant *variant) {
+    return variant->pass == DECODE_THIN_PASS || variant->pass == DECODE_LATENT_THIN_PASS;
+}
+
+static inline bool takes_maps(const Variant *variant) { return family_of(variant)->takes_maps && !is_thin(variant); }
+
 #endif

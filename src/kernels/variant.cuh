@@ -8,8 +8,9 @@
 enum { BIASED = (int)KIND == BIASED_KIND, GENERAL = (int)KIND >= BIASED_KIND, ROW_LISTS = (int)KIND != PLAIN_KIND };
 enum { MAY_CAP = GENERAL || (int)KIND == CAPPED_KIND, MAY_DROP = GENERAL || (int)KIND == DROPPED_KIND };
 enum {
-    THIN = (int)PASS == DECODE_THIN_PASS,
-    MLA = (int)PASS == DECODE_LATENT_PASS, // the values are the keys' first columns
+    THIN = (int)PASS == DECODE_THIN_PASS || (int)PASS == DECODE_LATENT_THIN_PASS,
+    MLA = (int)PASS == DECODE_LATENT_PASS ||
+          (int)PASS == DECODE_LATENT_THIN_PASS, // the values are the keys' first columns
     INDEXED = (int)ADDRESSING == BY_INDEX,
     // A tile's lines run through a group's heads, then through the tokens.
     DECODES = (int)PASS == DECODE_PASS || THIN || MLA || INDEXED,
@@ -24,7 +25,7 @@ enum {
 
 enum { TAKES_PAGES = (int)PASS == FORWARD_PASS && (int)ADDRESSING == BY_TMA && D % BOX_COLUMNS == 0 && !BIASED };
 
-enum { TAKES_BLOCKS = GATHERS && (MLA || PORTABLE) }; // see is_blockwise
+enum { TAKES_BLOCKS = MLA || (GATHERS && PORTABLE) }; // see is_blockwise
 
 // Packed GQA: a tile's fragments run through a group's heads, then on along the rows. See locate_line.
 enum { PACKS = (int)PASS == FORWARD_PASS && (!PORTABLE || GATHERS) };

@@ -117,6 +117,9 @@ foreach(kind plain general)
     variant(decode_latent 576 ${kind} 64 64 ${gathers} PING_PONG=0)
     variant(decode_latent 576 ${kind} 64 64 ${indexes} PING_PONG=0)
 endforeach()
+foreach(addressing BY_GATHER BY_INDEX)
+    variant(decode_latent_thin 576 plain 16 32 ADDRESSING=${addressing} CONVERSION=BYTE_CONVERSION RESIDENTS=2)
+endforeach()
 
 # A buffer of K also holds the 8-bit V, and a third keeps their loading ahead.
 # At head size 128, the dequantizing warps take the registers that Q had.

@@ -256,11 +256,12 @@ static void expect_maps(const char *kernel, const CUlaunchConfig *config, const 
     if (!variant) return;
     EXPECT(variant->family == HOPPER_FAMILY);
     const Arguments *a = argument;
-    const Problem *p = &a->params.problem;
+    const Params *params = takes_maps(variant) ? &a->params : argument;
+    const Problem *p = &params->problem;
     Pass pass = variant->pass;
     EXPECT(variant->type == p->type && variant->head_size >= p->head_size && value_size_of(variant) >= p->value_size);
     if (pass >= DECODE_PASS && pass <= DECODE_LATENT_PASS) {
-        EXPECT(a->params.stream_k.teams * a->params.stream_k.members == (int32_t)config->gridDimX);
+        EXPECT(params->stream_k.teams * params->stream_k.members == (int32_t)config->gridDimX);
         return; // it has no maps
     }
     if (pass == SHORT_FORWARD_PASS || pass == SHORT_BACKWARD_PASS) return;

@@ -7,7 +7,7 @@
 #include "kernels/ptx/basics.cuh"
 #include "kernels/variant.cuh"
 
-enum { WIDTH = KEYS_DOWN ? TILE_QUERIES : TILE_KEYS / (THIN ? 4 : WARPS_ACROSS), SCORES = WIDTH / 2 };
+enum { WIDTH = KEYS_DOWN ? TILE_QUERIES : TILE_KEYS / (THIN && !MLA ? (int)WARPS : WARPS_ACROSS), SCORES = WIDTH / 2 };
 
 // Register i lies on line first_line() + 8 * line_of(i), at position first_position() + position_of(i).
 INLINE int first_line(void) { return lane() / 4; }

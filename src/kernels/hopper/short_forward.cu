@@ -30,5 +30,5 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
     if (has_dropout(params)) drop_weights(p, at, s);
     pack_fragment(weights, s);
     weigh_plane(params, o, weights, V_TILE);
-    if (RARELY(deliver_fragment(params, tile, at, 0, 0, &rows, o))) rescue_lines(params, at, 0, 1, Range{0, D});
+    if (RARELY(deliver_fragment(params, tile, at, 0, 0, &rows, o, D))) rescue_lines(params, at, 0, 1, Range{0, D});
 }

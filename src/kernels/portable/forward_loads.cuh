@@ -11,6 +11,7 @@ enum {
     MASK_WORDS = TILE_KEYS / 32,
 };
 static_assert(2 * STAGE_BYTES + (STREAMS ? 0 : QUERY_BYTES) == SHARED_BYTES, "shared memory");
+static_assert(!STREAMS || TILE_QUERIES == TILE_KEYS, "two bands take the room of a slice");
 static_assert(GATHERS || !STREAMS, "only gathering loads part of a row");
 
 // A bit for each of a step's keys whose page lies outside the pool, or that a hidden pick stands for.

@@ -97,7 +97,7 @@ INLINE void store_output(const Params *params, int column, const Sums *sums) {
     bool lost = false;
     UNROLLED_FOR (int f = 0; f < FRAGMENTS; f++)
         lost |= deliver_fragment(params, &own.work_tile, corner_at(params, Step{}, first_line_of(f), 0),
-                                 first_line_of(f), column, &sums->rows[f], sums->o + f * SLICE / 2);
+                                 first_line_of(f), column, &sums->rows[f], sums->o + f * SLICE / 2, SLICE);
     ROLLED_FOR (int f = 0; RARELY(lost) && f < FRAGMENTS; f++)
         rescue_lines(params, corner_at(params, Step{}, first_line_of(f), 0), 0, 1, Range{column, column + SLICE});
 }

@@ -26,10 +26,10 @@ INLINE void store_line(char *row, bool wide, int columns, const float *x, int wi
     }
 }
 
-// Stores a slice of the output from the `line` of a tile, and the rows' LSE or statistics. Returns whether it needs a
-// rescue.
+// Stores `width` columns of the output from the `line` of a tile, and the rows' LSE or statistics. Returns whether it
+// needs a rescue.
 INLINE bool deliver_fragment(const Params *params, const WorkTile *tile, Corner corner, int line, int column,
-                             const Softmax *rows, const float *o) {
+                             const Softmax *rows, const float *o, int width) {
     const Problem *p = &params->problem;
     float factors[2];
     UNROLLED_FOR (int r = 0; r < 2; r++) {
@@ -37,12 +37,12 @@ INLINE bool deliver_fragment(const Params *params, const WorkTile *tile, Corner 
         Delivery done = deliver_line(params, tile, line + first_line() + 8 * r, at, first_position() == 0,
                                      rows->reference[r], sum_of_row(rows, r));
         store_line(done.to.first + column * (done.to.is_float32 ? 4 : 2), uniform(done.to.is_float32),
-                   at.row < tile->sequence.queries ? p->value_size - column : 0, o, SLICE, r, done.factor);
+                   at.row < tile->sequence.queries ? p->value_size - column : 0, o, width, r, done.factor);
         factors[r] = done.factor;
     }
     if (uniform(tile->partial) >= 0) return false;
-    if (!FLOAT32 && present(&p->out_rest)) store_rest(params, corner, column, o, SLICE, factors);
-    return needs_rescue(params, o, SLICE / 2, factors);
+    if (!FLOAT32 && present(&p->out_rest)) store_rest(params, corner, column, o, width, factors);
+    return needs_rescue(params, o, width / 2, factors);
 }
 
 // From the fragments' corner to the end of the sequence, and of its rows.

@@ -21,7 +21,6 @@ enum {
     BAND = BAND_BOXES * BOX_ELEMENTS,
     SLICE = STREAMS ? SLICE_BOXES * BOX_ELEMENTS : (int)D,
 };
-static_assert(!STREAMS || TILE_QUERIES == TILE_KEYS, "two bands take the room of a slice");
 
 extern __shared__ __align__(128) char shared_memory[];
 

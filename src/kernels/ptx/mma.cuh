@@ -57,6 +57,9 @@ INLINE void mma_warp(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) {
     else MMA_WARP("m16n8k16", PTX_TYPE);
 }
 
+// Likewise in the variant's own type, whatever it dequantizes to.
+INLINE void mma_warp_in_type(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) { MMA_WARP("m16n8k16", PTX_TYPE); }
+
 // Over 8 columns of float32, of which it reads only the top 11 bits.
 INLINE void mma_warp_tf32(float *d, const uint32_t *a, uint32_t b0, uint32_t b1) { MMA_WARP("m16n8k8", "tf32"); }
 

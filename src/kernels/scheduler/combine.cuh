@@ -25,7 +25,7 @@ typedef struct {
 INLINE Combined sum_partials(const Params *params, const Partials *all, bool weighs, const Partial *partial, int line,
                              int column, bool exists, int depth) {
     Combined combined = {-INFINITY};
-    ROLLED_FOR (int base = 0; base == 0 || base < partial->splits; base += PARTIALS_IN_FLIGHT << depth) {
+    ROLLED_FOR (int base = 0; base < partial->splits; base += PARTIALS_IN_FLIGHT << depth) {
         float2 statistics[PARTIALS_IN_FLIGHT];
         float4 x[PARTIALS_IN_FLIGHT][2];
         UNROLLED_FOR (int i = 0; i < PARTIALS_IN_FLIGHT; i++) {
@@ -75,13 +75,13 @@ INLINE Spread spread_of(const Params *params, const Partials *all, const Partial
     int height = all->height,
         lines = min(((partial->rows - 1 | height - 1) + 1) * all->pack - partial->first, all->lines);
     lines = lines >> highest_bit(height) << bits_of_rows(all, partial);
-    int sharing = combine_share_bits(all), ctas = max(partial->splits, 1) << sharing;
+    int sharing = combine_share_bits(all), ctas = partial->splits << sharing;
     int per_line = ceil_log2(all->columns / COLUMN_MULTIPLE);
-    int spare = highest_bit(ctas * blockDim.x) - ceil_log2(lines) - per_line;
+    int spare = highest_bit(ctas * COMBINE_THREADS) - ceil_log2(lines) - per_line;
     int depth = max(min(min(ceil_log2((partial->splits + PARTIALS_IN_FLIGHT - 1) / PARTIALS_IN_FLIGHT), spare), 4), 0);
     if (params->problem.batch_invariant) depth = 0; // one lane folds all splits in turn
     return {depth, per_line, uniform((partial->split << sharing) + share + threadIdx.x / 32 * ctas),
-            (int)blockDim.x / 32 * ctas, ((lines << (per_line + depth)) + 31) / 32};
+            COMBINE_THREADS / 32 * ctas, ((lines << (per_line + depth)) + 31) / 32};
 }
 
 typedef struct {
@@ -141,7 +141,7 @@ INLINE bool combine_share(const Params *params, const Partials *all, bool weighs
             sum_partials(params, all, weighs, partial, piece.line, piece.column, piece.exists, spread.depth);
         __syncwarp();
         combine_lanes(params, weighs, across, &combined);
-        bool writes = partial->splits && piece.exists && lane() < across, is_dv = piece.column >= p->head_size;
+        bool writes = piece.exists && lane() < across, is_dv = piece.column >= p->head_size;
         if (weighs) lost |= store_combined_output(params, partial, piece, writes, &combined);
         else
             store_piece(is_dv                  ? &p->dv
@@ -192,21 +192,12 @@ INLINE bool combine_pool(const Combining *job, int pool, bool weighs) {
     Units units = units_of_cta(job, pool);
     int sharing = combine_share_bits(all);
     bool lost = false;
-    // A first round with nothing to combine fetches the instructions while the previous kernel still runs.
-    Partial partial = {0, 0, 0, 1};
-    uint32_t used = 0, unit = 0;
-    ROLLED_FOR (bool is_real = false;; is_real = true) {
-        if (weighs || is_real) lost |= combine_share(&job->params, all, weighs, &partial, unit & low_bits(sharing));
-        if (!is_real) await_previous_kernel();
-        // Lanes look at the next units together, as most may be unused.
-        for (; !used; units.first += 32 * units.apart) {
-            if (!is_unit(all, units.first)) return lost;
-            uint32_t mine = units.first + lane() * units.apart;
-            used = __ballot_sync(ALL_LANES, is_unit(all, mine) && all->records[mine >> sharing].splits);
-        }
-        unit = units.first + (__ffs(used) - 33) * units.apart, used &= used - 1;
-        partial = all->records[unit >> sharing];
+    await_previous_kernel();
+    ROLLED_FOR (uint32_t unit = units.first; is_unit(all, unit); unit += units.apart) {
+        Partial partial = all->records[unit >> sharing];
+        if (partial.splits) lost |= combine_share(&job->params, all, weighs, &partial, unit & low_bits(sharing));
     }
+    return lost;
 }
 
 KERNEL __launch_bounds__(COMBINE_THREADS, COMBINING_CTAS) exa_combine(const __grid_constant__ Combining job) {

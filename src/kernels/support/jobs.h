@@ -9,7 +9,7 @@ enum {
     SUPPORT_THREADS = 256,
     SCAN_THREADS = 1024, // at most, of the kernels that run as a single CTA
     FEWEST_SCAN_THREADS = 128,
-    COMBINE_THREADS = 128,   // at most
+    COMBINE_THREADS = 128,
     COMBINING_CTAS = 5,      // on an SM
     COMBINED_VALUES = 4096,  // of a partial, for each CTA
     AUDITING_CTAS = 64,      // at most, of a kernel that has other work

@@ -139,16 +139,12 @@ INLINE Row query_row_at(const Params *params, const WorkTile *work_tile, int lin
     return row_at(&params->problem.q, &params->problem.q_scale, at.head, place);
 }
 
-// Two lanes take each row.
-INLINE void prefetch_strip(Address row, int bytes) {
+// With one buffer for Q, its load must wait for the previous work tile's last scores. Two lanes take each row.
+INLINE void prefetch_gathered_queries(const Params *params, const WorkTile *work_tile, int warp) {
+    Address row = query_row_at(params, work_tile, warp * STRIP + lane() / 2).data;
+    int bytes = params->problem.head_size * type_bytes(params->problem.q.type);
     ROLLED_FOR (int done = lane() % 2 * 128; row && done < bytes; done += 256)
         prefetch_line((const char *)row + done); // NOLINT(performance-no-int-to-ptr)
-}
-
-// With one buffer for Q, its load must wait for the previous work tile's last scores.
-INLINE void prefetch_gathered_queries(const Params *params, const WorkTile *work_tile, int warp) {
-    prefetch_strip(query_row_at(params, work_tile, warp * STRIP + lane() / 2).data,
-                   params->problem.head_size * type_bytes(params->problem.q.type));
     __syncwarp();
 }
 

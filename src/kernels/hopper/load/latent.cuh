@@ -88,22 +88,7 @@ INLINE void dequantize_latent_strip(const Problem *p, Strip strip, int columns, 
     else dequantize_in_place(EXA_FLOAT8_E5M2, strip, columns, scales);
 }
 
-// A buffer is out of use while its bytes travel and are dequantized. So those of the next step, which is usually the
-// block before this one, start for L2 now.
-INLINE void prefetch_next_bytes(const Problem *p, KeyStrip keys, int columns) {
-    int key = keys.first + lane() / 2 - TILE_KEYS, head = keys.step->slab.head;
-    if (!(keys.step->flags & STEP_LAST) && key >= keys.step->skipped) {
-        Place place = place_in_step(p, keys.work_tile, keys.step, key);
-        prefetch_strip(address_of_row(&p->k, head, place), columns);
-        Address other = lane() % 2
-                            ? address_of_row(&p->k_tail, head, place)
-                            : address_of_row(&p->k_scale.view, head, Place{place.batch, place.row >> p->k_scale.shift});
-        if (other) prefetch_line((const char *)other); // NOLINT(performance-no-int-to-ptr)
-    }
-    __syncwarp();
-}
-
-// All that needs no buffer comes before the wait for it.
+// All that needs no buffer comes before the wait for it. Prefetching the rows into L2 only slows them.
 INLINE void move_latent_strip(const Problem *p, KeyStrip keys, Strip strip) {
     int head = keys.step->slab.head;
     Place place = keys.place;
@@ -127,7 +112,6 @@ INLINE void move_latent_strip(const Problem *p, KeyStrip keys, Strip strip) {
     note_holes(ring.stage, keys.first, keys.is_hole);
     if (columns >= (BOXES - 2) * BOX_COLUMNS) copy_latent_bytes(strip, row, tail, columns, BOXES - 2);
     else copy_latent_bytes(strip, row, tail, columns, 0);
-    prefetch_next_bytes(p, keys, columns);
     dequantize_latent_strip(p, strip, columns, bits);
     finish_strip(&TILES->k_full[ring.stage], false);
 }

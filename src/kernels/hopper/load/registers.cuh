@@ -9,9 +9,11 @@
 #include "kernels/ptx/mma.cuh"
 
 enum {
-    BYTES = (int)CONVERSION == BYTE_CONVERSION, // of the cache; the products are then in float16
-    KEY_COLUMNS = BYTES ? 16 : 8,               // in a lane's chunk of K
-    KEY_CHUNKS = D / 4 / KEY_COLUMNS,
+    BYTES = (int)CONVERSION == BYTE_CONVERSION,          // of the cache; the products are then in float16
+    KEY_COLUMNS = BYTES ? 16 : 8,                        // in a lane's chunk of K
+    WARP_COLUMNS = MLA ? WIDEST_VALUES / WARPS : (int)D, // of the keys and of the output
+    WARP_K_STEPS = WARP_COLUMNS / 16,
+    KEY_CHUNKS = WARP_COLUMNS / 4 / KEY_COLUMNS,
 };
 
 // Lane i holds what is known of the step's key i.
@@ -21,7 +23,7 @@ typedef struct {
 } Source;
 
 typedef struct {
-    uint32_t q[K_STEPS][4];
+    uint32_t q[WARP_K_STEPS][4];
     float query_scales[2];
     uint4 k[WIDTH / 8][KEY_CHUNKS];
     uint4 v[WIDTH / 16][4][BOXES]; // bytes take only the first two words
@@ -32,13 +34,13 @@ INLINE uint32_t word_of(uint4 x, int i) { return i == 0 ? x.x : i == 1 ? x.y : i
 // float16 has little range, so each row is first brought near its top by a power of two.
 INLINE float narrow_queries(uint32_t (*q)[4], int r) {
     float largest = 0x1p-100f;
-    UNROLLED_FOR (int i = 0; i < 4 * K_STEPS; i++)
+    UNROLLED_FOR (int i = 0; i < 4 * WARP_K_STEPS; i++)
         largest = fmaxf(largest, fabsf(half_of_pair(TYPE, q[i / 4][r + i / 2 % 2 * 2], i % 2)));
     UNROLLED_FOR (int distance = 1; distance < 4; distance *= 2)
         largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
     int excess = (__float_as_int(largest) >> 23) - (127 + 14);
     float gain = __int_as_float((127 - excess) << 23);
-    UNROLLED_FOR (int i = 0; i < 2 * K_STEPS; i++) {
+    UNROLLED_FOR (int i = 0; i < 2 * WARP_K_STEPS; i++) {
         uint32_t *pair = &q[i / 2][r + i % 2 * 2];
         *pair = pack_pair(EXA_FLOAT16, half_of_pair(TYPE, *pair, false) * gain, half_of_pair(TYPE, *pair, true) * gain);
     }
@@ -49,15 +51,15 @@ INLINE bool has_e4m3_queries(const Problem *p) {
     return BYTES && (int)TYPE == EXA_BFLOAT16 && p->q.type == EXA_FLOAT8_E4M3;
 }
 
-INLINE void load_queries(const Problem *p, Corner at, Operands *x) {
+INLINE void load_queries(const Problem *p, Corner at, int first_column, Operands *x) {
     Lines lines = lines_of(at);
     bool narrow = has_e4m3_queries(p);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         int token = at.sequence->q_start + lines.row[r], bytes = narrow ? 1 : 2;
         bool exists = lines.row[r] < at.sequence->queries;
-        Address row = (Address)p->q.data + bytes * index_of(&p->q, at.batch, lines.head[r], token, 0);
+        Address row = (Address)p->q.data + bytes * index_of(&p->q, at.batch, lines.head[r], token, first_column);
         x->query_scales[r] = narrow && exists ? scale_at(&p->q_scale, at.batch, lines.head[r], token) : 1;
-        UNROLLED_FOR (int i = 0; i < D / 32; i++) {
+        UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 32; i++) {
             int parts = KEY_COLUMNS / 8, column = (i / parts * 4 + lane() % 4) * KEY_COLUMNS + i % parts * 8;
             // In e4m3, both parts are one chunk.
             uint4 chunk = load_chunk(row + bytes * (narrow ? column & -16 : column), exists && column < p->head_size,
@@ -68,7 +70,7 @@ INLINE void load_queries(const Problem *p, Corner at, Operands *x) {
 }
 
 INLINE void widen_queries(uint32_t (*q)[4], int r) {
-    UNROLLED_FOR (int i = 0; i < D / 32; i++) {
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 32; i++) {
         uint32_t bytes[2] = {q[2 * i + i % 2][r], q[2 * i + i % 2][r + 2]};
         UNROLLED_FOR (int w = 0; w < 4; w++) q[2 * i + w / 2][r + w % 2 * 2] = halves_of_e4m3(bytes[w / 2], w % 2);
     }
@@ -108,7 +110,7 @@ INLINE void load_values(const Problem *p, Source source, Operands *x) {
 // `type` is a constant.
 INLINE void multiply_keys(int type, const Operands *x, float *s) {
     UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = 0;
-    UNROLLED_FOR (int k = 0; k < K_STEPS; k++)
+    UNROLLED_FOR (int k = 0; k < WARP_K_STEPS; k++)
         UNROLLED_FOR (int n = 0; n < WIDTH / 8; n++) {
             uint4 chunk = x->k[n][k / (KEY_COLUMNS / 4)];
             if (!BYTES) mma_warp(s + 4 * n, x->q[k], word_of(chunk, k % 2 * 2), word_of(chunk, k % 2 * 2 + 1));
