@@ -1,6 +1,6 @@
 """Writes the steps of real servers to tests/python/vllm_steps.json, for test_engine_replay.py.
 
-Run it with the interpreter that `make test-engines` installs.
+Run it with the interpreter that `make test-vllm` installs.
 """
 
 import importlib.metadata

@@ -1,6 +1,6 @@
 """Tokens per second of `vllm serve` on the CPU, on exattn and on vLLM's own back end.
 
-Both servers stay up and take turns. Run it with the interpreter that `make test-engines` installs.
+Both servers stay up and take turns. Run it with the interpreter that `make test-vllm` installs.
 """
 
 import argparse
