@@ -194,7 +194,7 @@ typedef struct exa_explanation {
     char kernel[64]; // for people to read; names may change
     int64_t tile_queries, tile_keys;
     size_t workspace_size;
-    int64_t splits; // about how many pieces a row's keys, or a key's queries, are cut into, to run side by side
+    int64_t splits; // about how many shares a row's keys, or a key's queries, are cut into, to run side by side
 
     double operations;     // multiplications and additions of the matrix products, for the pairs that are visible
     double memory_bytes;   // to and from the device's memory

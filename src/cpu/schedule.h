@@ -5,7 +5,7 @@
 // key head of one sequence form a chain.
 //
 // In the forward pass a short sequence's keys may be split among several chains. Combines, which follow all the tasks,
-// add up their parts.
+// add up their partials.
 //
 // Under key_indices no two tokens share their keys, so a panel is one token's rows for several heads; see lists.h.
 #ifndef EXA_CPU_SCHEDULE_H
@@ -59,7 +59,7 @@ static inline Range blocks_in_view(const Job *job, const Cut *cut) {
     return (Range){cut->keys.begin / keys, (int32_t)ceil_div(cut->keys.end, keys)};
 }
 
-// The floats of a part.
+// The floats of a partial.
 enum { PARTIAL_MAX, PARTIAL_SUM, PARTIAL_VALUES = LINE_FLOATS };
 
 static inline int64_t partial_floats(const Problem *p) { return PARTIAL_VALUES + round_up(p->value_size, LINE_FLOATS); }

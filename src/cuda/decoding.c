@@ -82,7 +82,9 @@ static const Variant *choose_decoding_variant(const Params *params, int32_t fami
     const Variant *wide = choose_wide_variant(params, family, gpu);
     Pass pass = is_latent(p, family) ? DECODE_LATENT_THIN_PASS : DECODE_THIN_PASS;
     const Variant *thin = p->batch_invariant ? NULL : exa_choose_variant(params, pass, family, gpu);
-    int32_t queries = is_indexed(p) ? 1 : usual_queries(p);
+    int32_t queries = usual_queries(p);
+    if (is_latent(p, family)) queries = typical_sequence(p).queries; // its kernel takes the chunks too
+    if (is_indexed(p)) queries = 1;
     return time_of_sequence(params, thin, queries) <= time_of_sequence(params, wide, queries) ? thin : wide;
 }
 
@@ -121,14 +123,10 @@ static int32_t choose_members(const Params *params, int32_t tile_rows, int32_t c
     return members;
 }
 
-void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, const Gpu *gpu, Arena *arena,
-                       Sweep *sweep) {
+// Plans nothing if the runs' costs would not fit 32 bits.
+static void plan_runs(Params *params, const Variant *variant, int32_t most_queries, const Gpu *gpu, Arena *arena,
+                      Sweep *sweep) {
     const Problem *p = &params->problem;
-    bool has_no_other = p->head_size > LARGEST_HEAD || is_indexed(p);
-    if (p->batch == 0 || (p->queries > FEW_QUERIES && !may_be_mixed(p) && !has_no_other)) return;
-    const Variant *variant = choose_decoding_variant(params, family, gpu);
-    int32_t most_queries = variant ? choose_most_queries(params, variant, tiled) : 0;
-    if (most_queries == 0) return;
     int32_t ctas = gpu->sms * variant->residents;
     StreamKOrder order = {variant->tile_queries, variant->tile_keys, params->group, .most_queries = most_queries};
     double lines = (double)order.most_queries * params->group;
@@ -156,4 +154,17 @@ void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, con
                                  .skew = 1,
                                  .wrap = -1};
     exa_take_partials(&sweep->partials, arena);
+}
+
+void exa_plan_decoding(Params *params, const Variant *tiled, int32_t family, const Gpu *gpu, Arena *arena,
+                       Sweep *sweep) {
+    const Problem *p = &params->problem;
+    bool has_no_other = p->head_size > LARGEST_HEAD || is_indexed(p);
+    if (p->batch == 0 || (p->queries > FEW_QUERIES && !may_be_mixed(p) && !has_no_other)) return;
+    const Variant *variant = choose_decoding_variant(params, family, gpu);
+    int32_t most_queries = variant ? choose_most_queries(params, variant, tiled) : 0;
+    if (most_queries == 0) return;
+    plan_runs(params, variant, most_queries, gpu, arena, sweep);
+    const Variant *wide = sweep->variant || !has_no_other ? NULL : choose_wide_variant(params, family, gpu);
+    if (wide) plan_runs(params, wide, most_queries, gpu, arena, sweep);
 }

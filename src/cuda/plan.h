@@ -16,7 +16,7 @@ typedef struct {
     Sweep short_sequences;
     StagedKeys staged;
     Sweep staged_sweep;
-    Sweep sweeps[2]; // forward: the tiled kernel and the decoding kernel; backward: the one for keys, and that for dQ
+    Sweep sweeps[2]; // forward: the tiled kernel, and the decoding one, which runs first; backward: for keys, for dQ
     const Variant *of_chunks; // instead of those, in the backward pass under key_indices
     Sweep bias_gradient;
     Copies after;

@@ -123,10 +123,10 @@ static int32_t choose_section(const Problem *p, const Schedule *schedule, Load l
     Sequence s = typical_sequence(p);
     int32_t planes = p->batch * order.planes, units = planes / order.section_unit;
     float each = cost_of(load) / (float)units / (float)schedule->ctas;
-    float piece = (float)load.longest / (float)(schedule->cut.whole ? 1 : schedule->cut.splits);
+    float split_steps = (float)load.longest / (float)(schedule->cut.whole ? 1 : schedule->cut.splits);
     if (!runs_in_waves(load))
         order.fewest_units =
-            (int32_t)fmaxf(ceilf(piece / each - (1 - LEAST_GAIN) * (float)units), (float)order.fewest_units);
+            (int32_t)fmaxf(ceilf(split_steps / each - (1 - LEAST_GAIN) * (float)units), (float)order.fewest_units);
     return planes_in_section(&order, planes, streamed_rows(&order, &s));
 }
 

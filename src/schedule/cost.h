@@ -56,12 +56,13 @@ SHARED bool runs_in_waves(Load load) { return 5.0F * (float)load.mean >= 4.0F * 
 
 // When the call ends if `count` of the tiles, which may start at budget.start, are each split so many ways.
 SHARED float end_of_call(Load load, Budget budget, int32_t count, int32_t splits) {
-    float pieces = (float)count * (float)splits, ctas = (float)budget.ctas;
-    float piece = quotient_up((float)load.longest, (float)splits) + TILE_STEPS;
-    float spread = QUOTIENT((float)count * (float)load.mean + pieces * TILE_STEPS, ctas);
-    float own = runs_in_waves(load) ? quotient_up(pieces, ctas) * piece : fmaxf(piece, spread + TILE_STEPS);
-    float others = budget.deadline + QUOTIENT((pieces - (float)count) * TILE_STEPS, ctas);
-    return fmaxf(budget.start + own, others) + (splits > 1 ? COMBINE_STEPS + pieces * PARTIAL_STEPS : 0);
+    float work_tiles = (float)count * (float)splits, ctas = (float)budget.ctas;
+    float split_steps = quotient_up((float)load.longest, (float)splits) + TILE_STEPS;
+    float spread = QUOTIENT((float)count * (float)load.mean + work_tiles * TILE_STEPS, ctas);
+    float own =
+        runs_in_waves(load) ? quotient_up(work_tiles, ctas) * split_steps : fmaxf(split_steps, spread + TILE_STEPS);
+    float others = budget.deadline + QUOTIENT((work_tiles - (float)count) * TILE_STEPS, ctas);
+    return fmaxf(budget.start + own, others) + (splits > 1 ? COMBINE_STEPS + work_tiles * PARTIAL_STEPS : 0);
 }
 
 typedef struct {

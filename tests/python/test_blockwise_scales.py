@@ -132,6 +132,27 @@ def test_the_layouts_of_engines(backend, case):
     check(backend, case)
 
 
+@pytest.mark.cases(
+    [
+        BYTES_656.but(keys=40001, batch=1, only_on="cuda"),
+        BYTES_656.but(heads=5, queries=3, causal=True, window=(100, 0), sinks=True, kv_lengths=(300, 2)),
+        BYTES_656.but(heads=32, codes="int8", page=3, kv_lengths=(0, 299)),
+        BYTES_656.but(codes="e5m2", block=256, value_size=208, indices=70, buffers="float32"),
+        cache(block=128, packed=(1, 0, 2), packed_keys=(200, 70, 33), causal=True),
+    ]
+)
+def test_a_few_latent_heads(backend, case):
+    check(backend, case)
+
+
+def test_a_vast_8_bit_latent_call_can_be_planned():
+    q = torch.empty(60000, 1, 32, 576, dtype=torch.bfloat16, device="meta")
+    pool = torch.empty(9, 64, 1, 576, dtype=torch.float8_e4m3fn, device="meta")
+    table, lengths = (torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((60000, 8192), (60000,)))
+    plan = exattn.explain(q, pool, pool[..., :512], page_table=table, kv_lengths=lengths, device="h100")
+    assert "latent" in plan.kernel
+
+
 def test_every_type_of_call(backend, dtype):
     check(backend, BYTES_656, dtype)
 

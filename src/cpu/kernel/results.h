@@ -1,4 +1,4 @@
-// Where the forward pass's sums go: to the output, or to parts that are combined once every split has finished.
+// Where the forward pass's sums go: to the output, or to partials that are combined once every split has finished.
 #ifndef EXA_CPU_KERNEL_RESULTS_H
 #define EXA_CPU_KERNEL_RESULTS_H
 
@@ -37,7 +37,7 @@ static void write_output(const Problem *p, const Results *r) {
         if (!isnan(r->row_sum[row])) exa_rescue_output(p, r->batch, r->head, r->first_token + row);
 }
 
-// A part is a row's sums over one split. A row's parts lie together, in the order of the keys.
+// A partial is a row's sums over one split. A row's partials lie together, in the order of the keys.
 static float *partial_at(const Job *job, int32_t batch, int32_t queries, int32_t head, int32_t row, int32_t split) {
     const Cut *cut = &job->cuts[batch];
     int64_t index = cut->first_partial + ((int64_t)head * queries + row) * cut->splits + split;

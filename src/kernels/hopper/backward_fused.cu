@@ -1,11 +1,11 @@
 // The backward pass in one sweep, with the same bits on every run. A CTA stays on its SM, keeps a tile of K and V, and
 // streams Q and dO past it.
 //
-//   Warp 0, the producer   claims work tiles, publishes each step (step_full), and loads it (see key_tiles.cuh).
-//   Consumer warpgroups    own 64 keys each, with their dK and dV. They trade dS through shared memory (ds_full,
-//                          ds_empty), and each computes half of a step's dQ (dq_full).
-//   Writer warps           add that to its sums in global memory when a semaphore says so, and free the room
-//   (dq_empty).
+// - Warp 0, the producer, claims work tiles, publishes each step (step_full), and loads it (see key_tiles.cuh).
+// - Consumer warpgroups own 64 keys each, with their dK and dV. They trade dS through shared memory (ds_full,
+//   ds_empty), and each computes half of a step's dQ (dq_full). Their main loop runs `step`.
+// - Writer warps add that to its sums in global memory when a semaphore says so, and free the buffer (dq_empty). Where
+//   they rotate, each waits for the one before (dq_sent).
 //
 // Key tiles add to a block of dQ in rising order. The first stores its share and the last rounds the sum into the
 // gradient, so no other kernel has to clear or convert the sums.

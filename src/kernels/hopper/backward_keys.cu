@@ -3,6 +3,7 @@
 //
 // Warp 0, the producer, keeps K and V and streams Q and dO past them (see key_tiles.cuh). In each step, a warp of the
 // first warpgroup hands what it made of the weights to its twin in the second (slopes_full).
+// Loads arrive on k_full, v_full and rows_full. The main loop runs `step`.
 #include "kernels/fragment/gradients.cuh"
 #include "kernels/hopper/key_tiles.cuh"
 

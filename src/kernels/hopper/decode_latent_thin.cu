@@ -1,19 +1,19 @@
 // Latent attention from an 8-bit cache, in tiles of 16 lines. Dequantizing whole tiles for wgmma would take longer than
 // reading them, so here bytes only become float16, once, and no scale touches them.
 //
-// Each of four warps owns 128 of the first 512 columns, which have one scale in a row, and a quarter of the rest. All
+// Each of four warps owns 128 of the first 512 columns, which have one scale in a row, and 16 of the last 64. All
 // walk the same keys. They add up their shares of the scores at one CTA-wide barrier in each step, and then have the
-// same softmax.
+// same softmax. There is no producer, and the main loop is walk_keys.
 #include "kernels/hopper/thin.cuh"
 #include "kernels/portable/store.cuh"
 
-enum { REST_COLUMNS = (D - WIDEST_VALUES) / WARPS, HALVES_BOX_BYTES = WIDTH * ROW_BYTES };
-static_assert(WIDTH == 32 && REST_COLUMNS == 16 && BYTES, "a lane for each key, and one k-step of the rest");
+enum { LAST_COLUMNS = (D - WIDEST_VALUES) / WARPS, HALVES_BOX_BYTES = WIDTH * ROW_BYTES };
+static_assert(WIDTH == 32 && LAST_COLUMNS == 16 && BYTES, "a lane for each key, and one k-step of the last 64");
 
-// Of a step's keys, for this warp. Lane i looks after key i; `source.v` is where its rest lies.
+// Of a step's keys, for this warp. Lane i looks after key i; `source.v` is where its last columns lie.
 typedef struct {
     Source source;
-    float rest_scale;
+    float last_scale;
 } Keys;
 
 INLINE Keys look_up(const Problem *p, const WorkTile *work_tile, Range seen, int first, int warp) {
@@ -23,26 +23,26 @@ INLINE Keys look_up(const Problem *p, const WorkTile *work_tile, Range seen, int
     if (at.batch < 0) return Keys{};
     bool has_tail = present(&p->k_tail);
     Address row = (Address)p->k.data + index_of(&p->k, at.batch, head, at.row, 0);
-    Address rest = has_tail
-                       ? (Address)p->k_tail.data + 2 * index_of(&p->k_tail, at.batch, head, at.row, warp * REST_COLUMNS)
-                       : row + WIDEST_VALUES + warp * REST_COLUMNS;
+    Address last = has_tail
+                       ? (Address)p->k_tail.data + 2 * index_of(&p->k_tail, at.batch, head, at.row, warp * LAST_COLUMNS)
+                       : row + WIDEST_VALUES + warp * LAST_COLUMNS;
     const View *scales = &p->k_scale.view;
-    if (!present(scales)) return Keys{{row + warp * WARP_COLUMNS, rest, 1, 1}, 1};
+    if (!present(scales)) return Keys{{row + warp * WARP_COLUMNS, last, 1, 1}, 1};
     const float *own = (const float *)scales->data + index_of(scales, at.batch, head, at.row >> p->k_scale.shift, 0);
     float scale = own[(warp * WARP_COLUMNS >> p->k_scale.column_shift) * scales->stride[COLUMN]];
-    return Keys{{row + warp * WARP_COLUMNS, rest, scale, scale},
+    return Keys{{row + warp * WARP_COLUMNS, last, scale, scale},
                 has_tail ? 1 : own[(WIDEST_VALUES >> p->k_scale.column_shift) * scales->stride[COLUMN]]};
 }
 
-// A lane's four columns of the rest, of any 8-bit or 16-bit row.
-INLINE uint2 load_rest(Address row, bool has_bytes, bool exists) {
+// A lane's four columns of the last 64, of any 8-bit or 16-bit row.
+INLINE uint2 load_last(Address row, bool has_bytes, bool exists) {
     uint2 x = load_eight_bytes(row + lane() % 4 * 8, exists && !has_bytes, cache_policy(true));
     if (has_bytes) x.x = load_element(row + lane() % 4 * 4, 4, exists);
     return x;
 }
 
 // Any 8-bit type fits both of 16 bits exactly.
-INLINE uint2 widen_rest(int type, uint32_t bytes) {
+INLINE uint2 widen_last(int type, uint32_t bytes) {
     uint32_t pairs[2];
     UNROLLED_FOR (int i = 0; i < 2; i++) {
         uint32_t pair = halves_of_bytes(type, bytes, i);
@@ -55,25 +55,25 @@ typedef struct {
     uint32_t q[4];
     float query_scales[2];
     uint2 k[WIDTH / 8];
-} Rest;
+} LastColumns;
 
-INLINE void load_query_rest(const Problem *p, Corner at, int warp, const Operands *x, Rest *rest) {
+INLINE void load_query_last(const Problem *p, Corner at, int warp, const Operands *x, LastColumns *last) {
     Lines lines = lines_of(at);
     bool has_bytes = has_e4m3_queries(p);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         Address row = (Address)element(&p->q, at.batch, lines.head[r], at.sequence->q_start + lines.row[r],
-                                       WIDEST_VALUES + warp * REST_COLUMNS);
-        uint2 four = load_rest(row, has_bytes, lines.row[r] < at.sequence->queries);
-        if (has_bytes) four = widen_rest(EXA_FLOAT8_E4M3, four.x);
-        rest->q[r] = four.x, rest->q[r + 2] = four.y, rest->query_scales[r] = x->query_scales[r];
+                                       WIDEST_VALUES + warp * LAST_COLUMNS);
+        uint2 four = load_last(row, has_bytes, lines.row[r] < at.sequence->queries);
+        if (has_bytes) four = widen_last(EXA_FLOAT8_E4M3, four.x);
+        last->q[r] = four.x, last->q[r + 2] = four.y, last->query_scales[r] = x->query_scales[r];
     }
 }
 
-INLINE void load_step(const Problem *p, Keys keys, Operands *x, Rest *rest) {
+INLINE void load_step(const Problem *p, Keys keys, Operands *x, LastColumns *last) {
     load_keys(p, keys.source, x);
     UNROLLED_FOR (int n = 0; n < WIDTH / 8; n++) {
         Address row = __shfl_sync(ALL_LANES, keys.source.v, 8 * n + lane() / 4);
-        rest->k[n] = load_rest(row, !present(&p->k_tail), row);
+        last->k[n] = load_last(row, !present(&p->k_tail), row);
     }
 }
 
@@ -91,15 +91,15 @@ INLINE void multiply_and_keep(int type, const Operands *x, uint32_t halves, floa
         }
 }
 
-INLINE void add_rest(const Problem *p, const Rest *rest, float scale, float *s) {
+INLINE void add_last(const Problem *p, const LastColumns *last, float scale, float *s) {
     float products[SCORES] = {};
     bool has_bytes = !present(&p->k_tail);
     UNROLLED_FOR (int n = 0; n < WIDTH / 8; n++) {
-        uint2 four = has_bytes ? widen_rest(p->k.type, rest->k[n].x) : rest->k[n];
-        mma_warp_in_type(products + 4 * n, rest->q, four.x, four.y);
+        uint2 four = has_bytes ? widen_last(p->k.type, last->k[n].x) : last->k[n];
+        mma_warp_in_type(products + 4 * n, last->q, four.x, four.y);
     }
     if (has_bytes) scale_positions(products, scale);
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = fmaf(products[i], rest->query_scales[line_of(i)], s[i]);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = fmaf(products[i], last->query_scales[line_of(i)], s[i]);
 }
 
 // Steps use the two buffers in turn, so that one barrier is enough.
@@ -137,20 +137,20 @@ INLINE void walk_keys(const Params *params, const WorkTile *work_tile, Range blo
     Corner at = corner_of(params, work_tile);
     at.key = seen.begin / WIDTH * WIDTH;
     Operands x;
-    Rest rest;
+    LastColumns last;
     Keys keys = look_up(p, work_tile, seen, at.key, warp), next = look_up(p, work_tile, seen, at.key + WIDTH, warp);
     __syncwarp();
-    load_queries(p, at, warp * WARP_COLUMNS, &x), load_step(p, keys, &x, &rest);
-    load_query_rest(p, at, warp, &x, &rest), ready_queries(p, &x);
+    load_queries(p, at, warp * WARP_COLUMNS, &x), load_step(p, keys, &x, &last);
+    load_query_last(p, at, warp, &x, &last), ready_queries(p, &x);
     ROLLED_FOR (int end = uniform(seen.end), turn = 0; uniform(at.key) < end; at.key += WIDTH, turn ^= 1) {
         float s[SCORES];
         uint32_t weights[SCORES / 2];
         // 1. This warp's share of S = Q K'. Its registers then take the next step's keys.
         WITH_TYPE(p->k.type, multiply_and_keep, &x, halves, s);
         scale_products(keys.source, &x, s);
-        add_rest(p, &rest, keys.rest_scale, s);
+        add_last(p, &last, keys.last_scale, s);
         Source source = keys.source;
-        load_step(p, keys = next, &x, &rest);
+        load_step(p, keys = next, &x, &last);
         next = look_up(p, work_tile, seen, at.key + 2 * WIDTH, warp);
         // 2. The online softmax.
         add_over_warps(turn, warp, s);

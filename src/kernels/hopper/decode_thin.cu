@@ -1,5 +1,6 @@
 // Decoding in tiles of 16 lines. Keys and values go straight from memory to registers. The four warps of a CTA take
 // turns along a work tile's keys, each with a softmax of its own, and meet only at the end, to combine them.
+// There is no producer: each warp finds the CTA's run itself (thin.cuh). The main loop is walk_keys.
 #include "kernels/hopper/thin.cuh"
 
 static_assert(WARPS * WIDTH == TILE_KEYS, "each warp takes its own keys");

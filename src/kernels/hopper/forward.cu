@@ -1,12 +1,11 @@
 // The forward pass. A CTA stays on its SM, keeps a tile of queries, and streams keys and values past it.
 //
-//   Warp 2, the scheduler   claims the next work tile (tile_found) when the producer asks for it (tile_wanted).
-//   Warp 0, the producer    finds the tile's steps, publishes each (step_full), and loads Q and K by TMA (q_full,
-//   k_full). Warps 1 and 3           follow the steps: the first loads V (v_full), the second paged K, or the bias
-//   (bias_full). Consumer warpgroups     own 64 lines each, and free the buffers (q_empty, k_empty, v_empty). In
-//   ping-pong they take
-//                           turns at the tensor cores, through named barriers.
-//   A last warpgroup        if there is one, gathers the rows that TMA cannot load, or widens an e4m3 V.
+// - Warp 2, the scheduler, claims the next work tile (tile_found) when the producer asks for it (tile_wanted).
+// - Warp 0, the producer, finds and publishes the steps (step_full), and loads Q and K by TMA (q_full, k_full).
+// - Warps 1 and 3 follow the steps: the first loads V (v_full), the second paged K, or the bias (bias_full).
+// - Consumer warpgroups own 64 lines each, and free the buffers (q_empty, k_empty, v_empty). In ping-pong they take
+//   turns at the tensor cores, through named barriers.
+// - A last warpgroup, if there is one, gathers the rows that TMA cannot load, or widens an e4m3 V.
 //
 // The main loop is take_later_steps. Around it, change_tiles hides one work tile's epilogue under the next one's start.
 #include "kernels/hopper/load/dequantize.cuh"

@@ -1,5 +1,6 @@
 // The backward pass of short sequences. A plane is a key head, and meets the heads of its group in turn. A warp's dQ is
 // final at once. Its weights and dS then pass through shared memory to the warps that own the keys.
+// All warps load and multiply. The main loop is over the heads, with CTA-wide barriers after the loads, dS and dK.
 #include "kernels/fragment/gradients.cuh"
 #include "kernels/hopper/short_tiles.cuh"
 

@@ -1,4 +1,5 @@
 // The forward pass of short sequences. A warp has all the scores of its 16 rows at once, so its softmax has one step.
+// All warps load and multiply. There is no loop, and one CTA-wide barrier awaits the loads.
 #include "kernels/fragment/scores.cuh"
 #include "kernels/hopper/short_tiles.cuh"
 

@@ -1,6 +1,6 @@
 // The forward pass: a CTA takes one tile of one head's queries.
 //
-// All warps load and multiply, and only CTA-wide barriers part them. In each step of mainloop.cuh, V loads under
+// All warps load and multiply, and meet only at CTA-wide barriers. In each step of mainloop.cuh, V loads under
 // S = Q K', and the next K under the softmax and O += P V.
 #include "kernels/portable/mainloop.cuh"
 

@@ -12,7 +12,7 @@ typedef struct {
     Range left; // of its bundles in the run
     int32_t start, length;
     // The warp goes down through the batch, 32 sequences at a time, to sum the costs; then up as far as its run.
-    int32_t chunk, total, longest, passed;
+    int32_t lap, total, longest, passed;
 } Run;
 
 INLINE StreamKOrder order_of(const Params *params) {
@@ -29,19 +29,19 @@ INLINE int count_sequences(const Problem *p) { return INDEXED ? 1 : p->batch; }
 
 // Only one warp of a CTA `records` its partials.
 INLINE void start_run(const Params *params, Run *run, bool records) {
-    run->left = Range{0, 0}, run->chunk = -((count_sequences(&params->problem) + 31) / 32),
-    run->total = run->passed = 0, run->length = run->longest = 1;
+    run->left = Range{0, 0}, run->lap = -((count_sequences(&params->problem) + 31) / 32), run->total = run->passed = 0,
+    run->length = run->longest = 1;
     await_inputs();
     if (records && params->stream_k.splits && lane() < 2) params->partials.records[2 * blockIdx.x + lane()].splits = 0;
     __syncwarp();
 }
 
 // Returns false past the run's end.
-INLINE bool read_chunk(const Params *params, Run *run) {
+INLINE bool read_lap(const Params *params, Run *run) {
     const Problem *p = &params->problem;
     StreamKOrder order = order_of(params);
-    int chunk = ++run->chunk, team = blockIdx.x / order.members, batch = 32 * abs(chunk) + lane();
-    if (32 * chunk >= count_sequences(p) || run->passed >= (team + 1) * run->length) return false;
+    int lap = ++run->lap, team = blockIdx.x / order.members, batch = 32 * abs(lap) + lane();
+    if (32 * lap >= count_sequences(p) || run->passed >= (team + 1) * run->length) return false;
     if (INDEXED) {
         run->all = bundles_of_lists(&order, p);
         if (batch) run->all.bundles = 0;
@@ -51,8 +51,8 @@ INLINE bool read_chunk(const Params *params, Run *run) {
                               keys_in_reach(p, &run->work_tile.sequence, batch, ROW_LISTS));
     }
     int cost = run->all.bundles * run->all.cost, end = warp_scan(cost, false), sum = __shfl_sync(ALL_LANES, end, 31);
-    if (chunk <= 0) run->total += sum, run->longest = max(run->longest, MOST_OF_LANES(cost ? (int)run->all.cost : 0));
-    if (chunk < 0) return true;
+    if (lap <= 0) run->total += sum, run->longest = max(run->longest, MOST_OF_LANES(cost ? (int)run->all.cost : 0));
+    if (lap < 0) return true;
     run->length = run_length(&order, run->total, run->longest), run->start = run->passed + end - cost,
     run->passed += sum;
     run->left = bundles_in_run(&run->all, run->start, run->length, team);
@@ -73,7 +73,7 @@ INLINE bool take_bundle(const Params *params, Run *run, bool records, WorkTile *
 INLINE bool find_tile(const Params *params, Run *run, bool records, WorkTile *next) {
     for (;;) {
         uint32_t busy = __ballot_sync(ALL_LANES, run->left.begin < run->left.end);
-        if (!busy && !uniform(read_chunk(params, run))) return false;
+        if (!busy && !uniform(read_lap(params, run))) return false;
         bool found = lane() == __ffs(busy) - 1 && take_bundle(params, run, records, next);
         __syncwarp();
         if (__any_sync(ALL_LANES, found)) return true;

@@ -61,7 +61,7 @@ INLINE void load_queries(const Problem *p, Corner at, int first_column, Operands
         x->query_scales[r] = narrow && exists ? scale_at(&p->q_scale, at.batch, lines.head[r], token) : 1;
         UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 32; i++) {
             int parts = KEY_COLUMNS / 8, column = (i / parts * 4 + lane() % 4) * KEY_COLUMNS + i % parts * 8;
-            // In e4m3, both parts are one chunk.
+            // In e4m3, both halves are one chunk.
             uint4 chunk = load_chunk(row + bytes * (narrow ? column & -16 : column), exists && column < p->head_size,
                                      cache_policy(false));
             UNROLLED_FOR (int w = 0; w < 4; w++) x->q[2 * i + w / 2][r + w % 2 * 2] = word_of(chunk, w);
