@@ -13,6 +13,8 @@ from vllm_server import EXATTN, Stopped, serve
 CHUNK, TOKENS = 256, 8
 SETTINGS = ("--max-model-len", 1024, "--max-num-batched-tokens", CHUNK, "--enable-prefix-caching")
 DRAFTS = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3})
+# With vLLM's rotary kernel for the CPU, a latent model's answers depend on the batch, on either back end.
+PLAIN_ROTARY = ("--compilation-config", json.dumps({"custom_ops": ["all", "-rotary_embedding"]}))
 
 
 def generate(server):
@@ -48,8 +50,9 @@ def requests_of(server):
 )
 def test_greedy_tokens_and_log_probabilities_match(tmp_path, kind, options, more):
     model = vllm_models.TRAINED if kind == "trained" else vllm_models.make(kind, tmp_path)
-    expected = on_the_stock_back_end(generate, model, *SETTINGS, "--dtype", "float32")
-    with serve(model, *SETTINGS, "--dtype", "float32", *EXATTN, *more) as server:
+    settings = (*SETTINGS, "--dtype", "float32", *(PLAIN_ROTARY if kind == "latent" else ()))
+    expected = on_the_stock_back_end(generate, model, *settings)
+    with serve(model, *settings, *EXATTN, *more) as server:
         replies, steps, calls = generate(server), requests_of(server), server.observed("call")
 
     assert len(calls) >= len(steps) > TOKENS
