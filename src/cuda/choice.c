@@ -43,10 +43,9 @@ static bool can_address(const Variant *variant, const Problem *p) {
 // Each of its warps has a quarter of the values' columns, and one scale for them.
 static bool suits_thin_latent(const Problem *p) {
     const View *scales = &p->k_scale.view;
-    bool has_few_scales =
-        !present(scales) ||
-        (scales->type == EXA_FLOAT32 && (!scales->stride[COLUMN] || 1 << p->k_scale.column_shift >= WIDEST_VALUES / 4));
-    return p->head_size == MLA_KEYS && (!present(&p->k_tail) || p->k_columns == WIDEST_VALUES) && has_few_scales;
+    bool has_tail = present(&p->k_tail), fit_warps = has_tail && 1 << p->k_scale.column_shift >= WIDEST_VALUES / 4;
+    if (present(scales) && (scales->type != EXA_FLOAT32 || (scales->stride[COLUMN] && !fit_warps))) return false;
+    return p->head_size == MLA_KEYS && (!has_tail || p->k_columns == WIDEST_VALUES);
 }
 
 static bool can_load(const Variant *variant, const Params *params) {

@@ -137,12 +137,18 @@ def test_the_layouts_of_engines(backend, case):
         BYTES_656.but(keys=40001, batch=1, only_on="cuda"),
         BYTES_656.but(heads=5, queries=3, causal=True, window=(100, 0), sinks=True, kv_lengths=(300, 2)),
         BYTES_656.but(heads=32, codes="int8", page=3, kv_lengths=(0, 299)),
-        BYTES_656.but(codes="e5m2", block=256, value_size=208, indices=70, buffers="float32"),
+        BYTES_656.but(codes="e5m2", block=256, indices=70, buffers="float32"),
         cache(block=128, packed=(1, 0, 2), packed_keys=(200, 70, 33), causal=True),
     ]
 )
 def test_a_few_latent_heads(backend, case):
     check(backend, case)
+
+
+@pytest.mark.only_on("cuda")
+def test_a_few_latent_heads_over_several_segments(backend):
+    with exattn.set_spare_multiprocessors(torch.cuda.get_device_properties().multi_processor_count - 1):
+        check(backend, BYTES_656.but(keys=40001, batch=1, only_on="cuda"))
 
 
 def test_a_vast_8_bit_latent_call_can_be_planned():

@@ -69,9 +69,9 @@ def test_the_workspace_does_not_grow_with_the_capacity(backend, queries, paged, 
         table = lengths.new_empty(2, capacity // 16) if paged else None
         return exattn.explain(q, cache, cache, kv_lengths=lengths, page_table=table).workspace_bytes
 
-    # A long chunk stages 64 MiB, and its sweep has partials of its own.
-    staged = 2**26 + 2**25 if backend.device == "cuda" and stored == E4M3 and queries > 1 else 0
-    assert workspace(2**22) <= workspace(2**18) < 2**25 + staged
+    partials, staged = 36 * 2**20, 64 * 2**20  # four tiles for each CTA; a long chunk of 8 bits has two sweeps
+    stages = backend.device == "cuda" and stored == E4M3 and queries > 1
+    assert workspace(2**22) <= workspace(2**18) < partials + stages * (staged + partials)
 
 
 @pytest.mark.parametrize("queries", [1, 5, 300])

@@ -10,28 +10,22 @@
 enum { LAST_COLUMNS = (D - WIDEST_VALUES) / WARPS, HALVES_BOX_BYTES = WIDTH * ROW_BYTES };
 static_assert(WIDTH == 32 && LAST_COLUMNS == 16 && BYTES, "a lane for each key, and one k-step of the last 64");
 
-// Of a step's keys, for this warp. Lane i looks after key i; `source.v` is where its last columns lie.
-typedef struct {
-    Source source;
-    float last_scale;
-} Keys;
-
-INLINE Keys look_up(const Problem *p, const WorkTile *work_tile, Range seen, int first, int warp) {
+// Lane i looks after key i, for this warp. `v` is where its last columns lie.
+INLINE Source look_up(const Problem *p, const WorkTile *work_tile, Range seen, int first, int warp) {
     int key = covers(seen, first + lane(), 1) ? first + lane() : -1, head = work_tile->head;
     if (INDEXED && key >= 0) key = key_of_pick(p, &work_tile->sequence, work_tile->batch, head, key);
     Place at = key >= 0 ? place_of_key(p, work_tile->batch, work_tile->sequence.k_start, key) : Place{-1, 0};
-    if (at.batch < 0) return Keys{};
+    if (at.batch < 0) return Source{};
     bool has_tail = present(&p->k_tail);
     Address row = (Address)p->k.data + index_of(&p->k, at.batch, head, at.row, 0);
     Address last = has_tail
                        ? (Address)p->k_tail.data + 2 * index_of(&p->k_tail, at.batch, head, at.row, warp * LAST_COLUMNS)
                        : row + WIDEST_VALUES + warp * LAST_COLUMNS;
     const View *scales = &p->k_scale.view;
-    if (!present(scales)) return Keys{{row + warp * WARP_COLUMNS, last, 1, 1}, 1};
-    const float *own = (const float *)scales->data + index_of(scales, at.batch, head, at.row >> p->k_scale.shift, 0);
-    float scale = own[(warp * WARP_COLUMNS >> p->k_scale.column_shift) * scales->stride[COLUMN]];
-    return Keys{{row + warp * WARP_COLUMNS, last, scale, scale},
-                has_tail ? 1 : own[(WIDEST_VALUES >> p->k_scale.column_shift) * scales->stride[COLUMN]]};
+    int64_t index =
+        index_of(scales, at.batch, head, at.row >> p->k_scale.shift, warp * WARP_COLUMNS >> p->k_scale.column_shift);
+    float scale = present(scales) ? ((const float *)scales->data)[index] : 1;
+    return Source{row + warp * WARP_COLUMNS, last, scale, scale};
 }
 
 // A lane's four columns of the last 64, of any 8-bit or 16-bit row.
@@ -69,10 +63,10 @@ INLINE void load_query_last(const Problem *p, Corner at, int warp, const Operand
     }
 }
 
-INLINE void load_step(const Problem *p, Keys keys, Operands *x, LastColumns *last) {
-    load_keys(p, keys.source, x);
+INLINE void load_step(const Problem *p, Source keys, Operands *x, LastColumns *last) {
+    load_keys(p, keys, x);
     UNROLLED_FOR (int n = 0; n < WIDTH / 8; n++) {
-        Address row = __shfl_sync(ALL_LANES, keys.source.v, 8 * n + lane() / 4);
+        Address row = __shfl_sync(ALL_LANES, keys.v, 8 * n + lane() / 4);
         last->k[n] = load_last(row, !present(&p->k_tail), row);
     }
 }
@@ -130,7 +124,7 @@ INLINE void add_values(uint32_t halves, const uint32_t *weights, float *o) {
 
 INLINE void walk_keys(const Params *params, const WorkTile *work_tile, Range blocks, int warp, Sums *sums) {
     const Problem *p = &params->problem;
-    warp = opaque(warp); // or all that follows from it is held in registers between walks
+    warp = opaque(warp), p += opaque(0); // or all that follows from them is held in registers between walks
     uint32_t halves = shared_address(shared_memory) + warp * 2 * HALVES_BOX_BYTES;
     Reach reach = reach_of_tile(params, TILING, work_tile);
     Range seen = intersect(reach.any, Range{blocks.begin * TILE_KEYS, blocks.end * TILE_KEYS});
@@ -138,7 +132,7 @@ INLINE void walk_keys(const Params *params, const WorkTile *work_tile, Range blo
     at.key = seen.begin / WIDTH * WIDTH;
     Operands x;
     LastColumns last;
-    Keys keys = look_up(p, work_tile, seen, at.key, warp), next = look_up(p, work_tile, seen, at.key + WIDTH, warp);
+    Source keys = look_up(p, work_tile, seen, at.key, warp), next = look_up(p, work_tile, seen, at.key + WIDTH, warp);
     __syncwarp();
     load_queries(p, at, warp * WARP_COLUMNS, &x), load_step(p, keys, &x, &last);
     load_query_last(p, at, warp, &x, &last), ready_queries(p, &x);
@@ -147,9 +141,9 @@ INLINE void walk_keys(const Params *params, const WorkTile *work_tile, Range blo
         uint32_t weights[SCORES / 2];
         // 1. This warp's share of S = Q K'. Its registers then take the next step's keys.
         WITH_TYPE(p->k.type, multiply_and_keep, &x, halves, s);
-        scale_products(keys.source, &x, s);
-        add_last(p, &last, keys.last_scale, s);
-        Source source = keys.source;
+        scale_products(keys, &x, s);
+        add_last(p, &last, keys.key_scale, s);
+        Source source = keys;
         load_step(p, keys = next, &x, &last);
         next = look_up(p, work_tile, seen, at.key + 2 * WIDTH, warp);
         // 2. The online softmax.
@@ -165,8 +159,8 @@ INLINE void walk_keys(const Params *params, const WorkTile *work_tile, Range blo
 INLINE bool store_columns(const Params *params, const WorkTile *work_tile, int warp, const Sums *sums) {
     float o[WARP_COLUMNS / 2];
     UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) o[i] = sums->o[i] * sums->units[line_of(i)];
-    return deliver_fragment(params, work_tile, corner_of(params, work_tile), 0, warp * WARP_COLUMNS, &sums->rows, o,
-                            WARP_COLUMNS);
+    return deliver_fragment(params, work_tile, corner_of(params, work_tile), 0, opaque(warp) * WARP_COLUMNS,
+                            &sums->rows, o, WARP_COLUMNS);
 }
 
 KERNEL __launch_bounds__(32 * WARPS, RESIDENTS) KERNEL_NAME(const __grid_constant__ Params params) {

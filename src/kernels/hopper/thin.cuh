@@ -90,6 +90,13 @@ INLINE Corner corner_of(const Params *params, const WorkTile *work_tile) {
                   (uint32_t)params->group};
 }
 
+INLINE void read_folded(const FoldedRows *rows, const float4 *o, Sums *sums) {
+    rows = IN_LOCAL_MEMORY(rows), o = IN_LOCAL_MEMORY(o);
+    UNROLLED_FOR (int r = 0; r < 2; r++)
+        sums->rows.reference[r] = rows->reference[r], sums->rows.sum[r] = rows->sum[r], sums->units[r] = 1;
+    UNROLLED_FOR (int i = 0; i < WARP_COLUMNS / 2; i++) sums->o[i] = ((const float *)o)[i];
+}
+
 // Sums some blocks of a work tile's keys.
 typedef void KeyWalker(const Params *params, const WorkTile *work_tile, Range blocks, int warp, Sums *sums);
 // Stores its results. Returns whether this warp's need a rescue.
@@ -119,8 +126,9 @@ INLINE void run_thin_warps(const Params *params, KeyWalker *walk_keys, TileFinis
             if (!resumes && !find_tile(params, run, warp == 0, &own.work_tiles[warp])) return;
             if (!resumes) left = Range{uniform(work_tile->blocks.begin), uniform(work_tile->blocks.end)};
             bool is_folded = resumes && left.begin >= left.end;
-            if (!is_folded) sums = Sums{{{-INFINITY, -INFINITY}}};
+            if (MLA || !is_folded) sums = Sums{{{-INFINITY, -INFINITY}}};
             walk_keys(params, work_tile, Range{left.begin, min(left.begin + stride, left.end)}, warp, &sums);
+            if (MLA && RARELY(is_folded)) read_folded(rows, o, &sums); // it has no registers to keep them
             left.begin += stride;
             flags = (resumes && !is_folded ? STEP_RESUMES : 0) | (left.begin < left.end ? STEP_CONTINUES : 0);
             if (RARELY(flags)) break;
@@ -131,8 +139,9 @@ INLINE void run_thin_warps(const Params *params, KeyWalker *walk_keys, TileFinis
             fold_output(rows, o, flags, sums.o, WARP_COLUMNS / 2);
             sums.units[0] = sums.units[1] = 1;
         } else {
-            Range columns = {MLA * warp * WARP_COLUMNS, (MLA * warp + 1) * WARP_COLUMNS}; // what this warp has stored
-            rescue_lines(params, corner_of(params, work_tile), MLA ? 0 : warp, MLA ? 1 : WARPS, columns);
+            int first = MLA ? opaque(warp) * WARP_COLUMNS : 0; // of what this warp has stored
+            rescue_lines(params, corner_of(params, work_tile), MLA ? 0 : warp, MLA ? 1 : WARPS,
+                         Range{first, first + WARP_COLUMNS});
             sums = Sums{};
         }
     }
