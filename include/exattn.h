@@ -77,10 +77,72 @@ typedef struct exa_block_mask {
     exa_tensor bits;
 } exa_block_mask;
 
+// What a step of a score function computes. Values are float32 or int32, and `a`, `b` and `c` name earlier steps.
+// Operands of one step have one type. Integers wrap around.
+typedef enum exa_operation {
+    EXA_OP_SCORE = 1, // a float: the score so far
+    EXA_OP_BATCH = 2, // these four are integers; the last two count within the sequence
+    EXA_OP_HEAD = 3,
+    EXA_OP_QUERY = 4,
+    EXA_OP_KEY = 5,
+    EXA_OP_QUERY_TOKEN = 6, // the same, but in a packed call they count from the start of q, or of an unpaged k
+    EXA_OP_KEY_TOKEN = 7,
+    EXA_OP_FLOAT = 8, // `constant`
+    EXA_OP_INTEGER = 9,
+    EXA_OP_LOOKUP = 10, // tables[b][batch][head][a]; the index is clamped to the table
+
+    EXA_OP_ADD = 11, // these take either type
+    EXA_OP_SUBTRACT = 12,
+    EXA_OP_MULTIPLY = 13,
+    EXA_OP_MINIMUM = 14, // a NaN wins, and in a tie the gradient goes to a
+    EXA_OP_MAXIMUM = 15,
+    EXA_OP_ABS = 16,
+    EXA_OP_LESS = 17, // these three give the integer 0 or 1
+    EXA_OP_LESS_EQUAL = 18,
+    EXA_OP_EQUAL = 19,
+    EXA_OP_SELECT = 20, // a if the integer c is not 0, else b
+
+    EXA_OP_FLOOR_DIVIDE = 21, // these take integers. The first two round down, and give 0 for a divisor of 0
+    EXA_OP_REMAINDER = 22,
+    EXA_OP_AND = 23,
+    EXA_OP_OR = 24,
+    EXA_OP_XOR = 25,
+    EXA_OP_TO_FLOAT = 26,
+
+    EXA_OP_TO_INTEGER = 27, // these take floats. This one rounds towards 0, saturates, and turns NaN into 0
+    EXA_OP_DIVIDE = 28,
+    EXA_OP_FLOOR = 29,
+    EXA_OP_SQRT = 30,
+    EXA_OP_EXP = 31,
+    EXA_OP_LOG = 32,
+    EXA_OP_TANH = 33,
+    EXA_OP_SIGMOID = 34,
+    EXA_OP_SIN = 35,
+    EXA_OP_COS = 36,
+} exa_operation;
+
+typedef struct exa_score_step {
+    int32_t operation; // an exa_operation
+    int32_t a, b, c;
+    double constant;
+} exa_score_step;
+
+#define EXA_MAX_SCORE_STEPS 96
+#define EXA_MAX_SCORE_LOOKUPS 16 // and tables
+
+// A function of the score, as a program without branches. Its last step is the new score, and -inf hides the key.
+typedef struct exa_score {
+    size_t size;
+    int32_t step_count, table_count;
+    const exa_score_step *steps; // in the host's memory
+    const exa_tensor *tables;    // float32 or int32 (batch or 1, heads or 1, entries), with at least one entry
+} exa_score;
+
 // One attention call. The forward pass writes `out` and `lse`; the backward pass reads them and trusts them.
 //
-// A score is scale * q . k, then soft-capped, then moved by ALiBi and the bias. A row sees the keys that every option
-// keeps. A row that sees none gets output 0, LSE -inf and no gradient. Integer tensors are int32 or int64.
+// A score is scale * q . k, then soft-capped, then moved by ALiBi and the bias, then put through `score`. A row sees
+// the keys that every option keeps. A row that sees none gets output 0, LSE -inf and no gradient. Integer tensors are
+// int32 or int64.
 typedef struct exa_problem {
     size_t size;
     exa_tensor q;   // (batch, queries, heads, head size): float32, float16, bfloat16 or an 8-bit type
@@ -145,6 +207,11 @@ typedef struct exa_problem {
     // Further columns of an 8-bit k or v whose own are a multiple of 16. They have q's type (bfloat16 for 8 bits) and
     // no scales, as the rotary columns of a latent cache do, and count towards the head size and the value size.
     exa_tensor k_tail, v_tail;
+
+    const exa_score *score;
+    // Optional, like `lse`: the largest score of the keys that a row sees, -inf if it sees none, and NaN if its LSE is.
+    // Only exa_forward takes it.
+    exa_tensor row_max;
 } exa_problem;
 
 // Each gradient has the shape of what it belongs to. dq, dk and dv are in q's type or float32.
@@ -154,7 +221,17 @@ typedef struct exa_gradients {
     exa_tensor d_lse; // read; optional
     exa_tensor dq, dk, dv;
     exa_tensor d_bias, d_sinks; // optional
+    const exa_tensor *d_tables; // optional: one for each of the score's tables, float32 or absent
 } exa_gradients;
+
+// A direction in which the inputs move, and how fast the results then do. Each is shaped like what it belongs to.
+typedef struct exa_tangents {
+    size_t size;
+    exa_tensor q, k, v; // read; in q's type. An absent one is zero
+    exa_tensor bias;    // likewise, but floating; it broadcasts as a bias does, and the problem need not have one
+    exa_tensor out;     // in q's type or float32. exa_forward_tangent writes these two; exa_backward_tangent reads them
+    exa_tensor lse;     // float32
+} exa_tangents;
 
 // Calls task(argument, w) once for each w in [0, workers), on any threads and in any order, and returns when all have
 // returned. A task never waits for one that has not started.
@@ -188,6 +265,12 @@ typedef enum exa_limit {
     EXA_LIMIT_L2 = 2,
 } exa_limit;
 
+typedef enum exa_score_path {
+    EXA_SCORE_NONE = 0,
+    EXA_SCORE_FUSED = 1, // the function has the fast form
+    EXA_SCORE_INTERPRETED = 2,
+} exa_score_path;
+
 // How a problem would run, and a model of what that would cost.
 typedef struct exa_explanation {
     size_t size;
@@ -207,6 +290,7 @@ typedef struct exa_explanation {
     // The cost depends on values that were not read. Lengths count as full, packed sequences as equal, and masks and
     // key ranges as keeping every key.
     int32_t assumes_values;
+    int64_t score_path; // an exa_score_path
 } exa_explanation;
 
 // Attention over separate sets of keys, to be joined into attention over all of them. Sinks belong to one part only.
@@ -266,6 +350,17 @@ EXA_API exa_status exa_explain(const exa_problem *problem, const exa_gradients *
 
 EXA_API exa_status exa_forward(const exa_problem *problem, const exa_context *context);
 EXA_API exa_status exa_backward(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context);
+
+// Both read the problem's out and LSE, as exa_backward does, and refuse pages, 8-bit types, key_indices, a soft cap,
+// dropout and a score function. The first is forward mode. The second writes to dq, dk, dv and d_bias how fast
+// exa_backward's would move, with d_out and d_lse held still: a Hessian-vector product.
+EXA_API exa_status exa_forward_tangent(const exa_problem *problem, const exa_tangents *tangents,
+                                       const exa_context *context);
+EXA_API exa_status exa_backward_tangent(const exa_problem *problem, const exa_gradients *gradients,
+                                        const exa_tangents *tangents, const exa_context *context);
+// As exa_workspace_size, for those two.
+EXA_API exa_status exa_tangent_workspace_size(const exa_problem *problem, const exa_gradients *gradients,
+                                              const exa_tangents *tangents, const exa_context *context, size_t *bytes);
 
 // These five need no workspace.
 EXA_API exa_status exa_append(const exa_cache_update *update, const exa_context *context);

@@ -4,18 +4,23 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "core/score.h"
+
 enum { MOST_THREADS_ASKED = 1 << 16 }; // the CPU back end uses at most its MAX_THREADS of them
 
 // The arguments of an attention call in this version's structs, and what the checks make of them.
 typedef struct {
     exa_problem problem;
     exa_gradients gradients;
+    exa_tangents tangents;
     exa_block_mask block_mask;
     exa_context context;
     exa_tensor workspace;
     Operand operands[PROBLEM_OPERANDS];
     Call call;
     Problem checked;
+    Score score;
+    Tangents checked_tangents;
     const Backend *backend;
     size_t workspace_bytes; // without the room to align
 } Attention;
@@ -32,17 +37,23 @@ static exa_status read_context(const exa_context *from, bool runs, exa_context *
                     context->threads, MOST_THREADS_ASKED);
 }
 
-static exa_status check_and_plan(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context,
-                                 bool runs, Attention *a) {
+static exa_status check_and_plan(const exa_problem *problem, const exa_gradients *gradients,
+                                 const exa_tangents *tangents, const exa_context *context, bool runs, Attention *a) {
     TRY(exa_read_struct("problem", problem, &a->problem, sizeof a->problem));
     if (gradients) TRY(exa_read_struct("gradients", gradients, &a->gradients, sizeof a->gradients));
+    if (tangents) TRY(exa_read_struct("tangents", tangents, &a->tangents, sizeof a->tangents));
     if (a->problem.block_mask) {
         TRY(exa_read_struct("block_mask", a->problem.block_mask, &a->block_mask, sizeof a->block_mask));
         a->problem.block_mask = &a->block_mask;
     }
     TRY(read_context(context, runs, &a->context));
-    a->call = (Call){.runs = runs, .operands = a->operands};
+    a->call = (Call){.runs = runs, .backward = tangents != NULL, .operands = a->operands};
     TRY(exa_check_problem(&a->call, &a->problem, gradients ? &a->gradients : NULL, &a->checked));
+    if (tangents) TRY(exa_check_tangents(&a->call, &a->problem, &a->tangents, &a->checked, &a->checked_tangents));
+    if (a->problem.score) {
+        TRY(exa_check_score(&a->call, a->problem.score, gradients ? a->gradients.d_tables : NULL, &a->score));
+        a->checked.score = &a->score;
+    }
     const char *name = a->context.device_name;
     a->backend = !name ? backend_of(a->call.device) : strcmp(name, "cpu") == 0 ? &exa_cpu_backend : &exa_cuda_backend;
     a->workspace_bytes = 0;
@@ -75,9 +86,10 @@ static exa_status take_workspace(Attention *a) {
     return EXA_OK;
 }
 
-static exa_status attend(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context) {
+static exa_status attend(const exa_problem *problem, const exa_gradients *gradients, const exa_tangents *tangents,
+                         const exa_context *context) {
     Attention a;
-    TRY(check_and_plan(problem, gradients, context, true, &a));
+    TRY(check_and_plan(problem, gradients, tangents, context, true, &a));
     TRY(take_workspace(&a));
     TRY(exa_check_overlaps(&a.call));
     TRY(exa_check_problem_values(a.backend, &a.context, &a.checked));
@@ -85,35 +97,59 @@ static exa_status attend(const exa_problem *problem, const exa_gradients *gradie
 }
 
 exa_status exa_forward(const exa_problem *problem, const exa_context *context) {
-    return attend(problem, NULL, context);
+    return attend(problem, NULL, NULL, context);
 }
 
 exa_status exa_backward(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context) {
     TRY(exa_check_struct_size("gradients", gradients, sizeof *gradients));
-    return attend(problem, gradients, context);
+    return attend(problem, gradients, NULL, context);
+}
+
+exa_status exa_forward_tangent(const exa_problem *problem, const exa_tangents *tangents, const exa_context *context) {
+    TRY(exa_check_struct_size("tangents", tangents, sizeof *tangents));
+    return attend(problem, NULL, tangents, context);
+}
+
+exa_status exa_backward_tangent(const exa_problem *problem, const exa_gradients *gradients,
+                                const exa_tangents *tangents, const exa_context *context) {
+    TRY(exa_check_struct_size("gradients", gradients, sizeof *gradients));
+    TRY(exa_check_struct_size("tangents", tangents, sizeof *tangents));
+    return attend(problem, gradients, tangents, context);
 }
 
 exa_status exa_explain(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context,
                        exa_explanation *explanation) {
     TRY(exa_check_struct_size("explanation", explanation, sizeof *explanation));
     Attention a;
-    TRY(check_and_plan(problem, gradients, context, false, &a));
+    TRY(check_and_plan(problem, gradients, NULL, context, false, &a));
     size_t size = explanation->size;
     exa_explanation whole = {
         .size = size, .kernel = "none", .splits = 1, .workspace_size = with_room_to_align(a.workspace_bytes)};
+    if (a.checked.score) whole.score_path = EXA_SCORE_INTERPRETED; // unless the back end knows better
     if (a.call.writes) TRY(a.backend->explain(&a.checked, &a.context, &whole));
     memset(explanation, 0, size);
     memcpy(explanation, &whole, size < sizeof whole ? size : sizeof whole);
     return EXA_OK;
 }
 
-exa_status exa_workspace_size(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context,
-                              size_t *bytes) {
+static exa_status size_workspace(const exa_problem *problem, const exa_gradients *gradients,
+                                 const exa_tangents *tangents, const exa_context *context, size_t *bytes) {
     if (!bytes) return exa_fail(EXA_INVALID_VALUE, "bytes is NULL, but must point to where the size goes");
     Attention a;
-    TRY(check_and_plan(problem, gradients, context, false, &a));
+    TRY(check_and_plan(problem, gradients, tangents, context, false, &a));
     *bytes = with_room_to_align(a.workspace_bytes);
     return EXA_OK;
+}
+
+exa_status exa_workspace_size(const exa_problem *problem, const exa_gradients *gradients, const exa_context *context,
+                              size_t *bytes) {
+    return size_workspace(problem, gradients, NULL, context, bytes);
+}
+
+exa_status exa_tangent_workspace_size(const exa_problem *problem, const exa_gradients *gradients,
+                                      const exa_tangents *tangents, const exa_context *context, size_t *bytes) {
+    TRY(exa_check_struct_size("tangents", tangents, sizeof *tangents));
+    return size_workspace(problem, gradients, tangents, context, bytes);
 }
 
 static exa_status merge(const exa_parts *parts, const exa_part_gradients *gradients, const exa_context *context) {

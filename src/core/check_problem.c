@@ -18,6 +18,7 @@ typedef struct {
 static const Field operands[] = {
     FIELD(exa_problem, out,              TYPE_OF_Q | FLOAT32, MAIN | RESULT,      SEQUENCES, QUERIES, HEADS, VALUE_SIZE),
     FIELD(exa_problem, lse,              FLOAT32,             PACKS | RESULT,     SEQUENCES, HEADS, QUERIES),
+    FIELD(exa_problem, row_max,          FLOAT32,             PACKS | WRITTEN,    SEQUENCES, HEADS, QUERIES),
     FIELD(exa_problem, out_rest,         BYTES, LAID_OUT | PACKS | RESULT,        SEQUENCES, QUERIES, HEADS, VALUE_SIZE),
     FIELD(exa_problem, cu_seqlens,       INTEGERS,            0,                  BOUNDS),
     FIELD(exa_problem, cu_seqlens_k,     INTEGERS,            0,                  BOUNDS),
@@ -47,8 +48,9 @@ static const Field derivatives[] = {
 // clang-format on
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
-_Static_assert(COUNT(operands) + COUNT(options) + COUNT(derivatives) + 12 <= PROBLEM_OPERANDS,
-               "also q, k, v, their scales and tails, the page table, the two of a block mask and the workspace");
+_Static_assert(
+    COUNT(operands) + COUNT(options) + COUNT(derivatives) + 12 + 2 * EXA_MAX_SCORE_LOOKUPS <= PROBLEM_OPERANDS,
+    "also q, k, v, their scales and tails, the page table, the two of a block mask, the workspace and a score's");
 
 static exa_status check_fields(Call *call, const Field *fields, size_t count, const void *owner, Problem *p) {
     for (const Field *field = fields; field < fields + count; field++) {
@@ -130,7 +132,7 @@ static exa_status check_differentiable(const exa_problem *problem) {
 }
 
 // Mistakes that deserve a better message than a wrong type or shape would give.
-static exa_status check_combinations(const exa_problem *problem, const exa_gradients *gradients) {
+static exa_status check_combinations(const exa_problem *problem, const exa_gradients *gradients, bool reads_results) {
     int32_t mask_type = problem->mask.type;
     if (problem->bias.type == EXA_BOOL)
         return exa_fail(EXA_INVALID_TYPE, "bias has type bool, but must be floating; pass a boolean tensor as mask");
@@ -147,10 +149,14 @@ static exa_status check_combinations(const exa_problem *problem, const exa_gradi
         return exa_fail(EXA_INVALID_VALUE, "cu_seqlens_k is given together with page_table, which takes its place");
     if (given(&problem->out_rest) && problem->out.type == EXA_FLOAT32)
         return exa_fail(EXA_INVALID_TYPE, "out_rest is given, but out has type float32; only 16 bits leave a rest");
-    if (!gradients) return EXA_OK;
+    if (!reads_results) return EXA_OK;
     TRY(check_differentiable(problem));
     if (!given(&problem->lse))
         return exa_fail(EXA_INVALID_VALUE, "lse is missing; the backward pass needs what the forward pass wrote");
+    if (given(&problem->row_max)) return exa_fail(EXA_INVALID_VALUE, "row_max is given, but only exa_forward takes it");
+    if (!gradients) return EXA_OK;
+    if (gradients->d_tables && !problem->score)
+        return exa_fail(EXA_INVALID_VALUE, "d_tables is given without score; give both, or leave it out");
     if (given(&gradients->d_bias) && !given(&problem->bias))
         return exa_fail(EXA_INVALID_VALUE, "d_bias is given without bias; give both, or leave it out");
     if (given(&gradients->d_bias) && given(&problem->key_indices))
@@ -188,7 +194,7 @@ static exa_status take_sizes(Call *call, const exa_problem *problem, Problem *p)
 }
 
 // In a packed call, no sequence can have more keys than a mask or bias has columns.
-static void limit_keys(const exa_tensor *tensor, Problem *p) {
+void exa_limit_keys(const exa_tensor *tensor, Problem *p) {
     int64_t columns = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
     if (columns != 1) p->max_keys = (int32_t)min64(p->max_keys, columns);
 }
@@ -205,9 +211,9 @@ static exa_status take_bias_shape(const exa_tensor *bias, const exa_tensor *d_bi
 
 exa_status exa_check_problem(Call *call, const exa_problem *problem, const exa_gradients *gradients, Problem *p) {
     *p = (Problem){.backward = gradients != NULL, .packed = given(&problem->cu_seqlens)};
-    call->backward = p->backward, call->packed = p->packed;
+    call->backward |= p->backward, call->packed = p->packed;
     TRY(exa_check_layout(call, problem->layout));
-    TRY(check_combinations(problem, gradients));
+    TRY(check_combinations(problem, gradients, call->backward));
     TRY(check_inputs(call, problem, p));
     TRY(check_fields(call, operands, COUNT(operands), problem, p));
     TRY(take_sizes(call, problem, p));
@@ -220,8 +226,8 @@ exa_status exa_check_problem(Call *call, const exa_problem *problem, const exa_g
 
     p->shares_bounds = !present(&p->cu_seqlens_k);
     if (p->shares_bounds && !present(&p->page_table)) p->cu_seqlens_k = p->cu_seqlens;
-    if (present(&p->mask)) limit_keys(&problem->mask, p);
-    if (present(&p->bias)) limit_keys(&problem->bias, p);
+    if (present(&p->mask)) exa_limit_keys(&problem->mask, p);
+    if (present(&p->bias)) exa_limit_keys(&problem->bias, p);
     p->key_block = min32(p->key_block, max32(p->max_keys, 1)); // a longer one names the same keys, with more picks
     // An empty mask or bias leaves no score to act on, and no element that a back end could read.
     if (present(&p->mask) && !has_elements(&problem->mask)) p->mask = (View){0};

@@ -42,6 +42,7 @@ static const struct {
     [ONE_COLUMN] = {"last axis", COLUMN, 1, 1},
     [ANGLES] = {"positions", ROW, 0, INT32_MAX},
     [PAIRS] = {"pairs", COLUMN, 1, MAX_HEAD_SIZE / 2},
+    [ENTRIES] = {"entries", COLUMN, 1, INT32_MAX},
 };
 
 // The dimensions that a role has in this call.

@@ -36,6 +36,7 @@ typedef enum {
     ONE_COLUMN,
     ANGLES, // the rows of a rotary table
     PAIRS,
+    ENTRIES, // of a score's table; each has its own number
     DIMENSIONS
 } Dimension;
 

@@ -6,6 +6,7 @@
 #include "core/view.h"
 
 typedef struct Report Report; // see faults.h
+typedef struct Score Score;   // see score.h
 
 // See fine_lse.h. A weight is exp((score - shift) - log_sum).
 typedef struct {
@@ -33,6 +34,11 @@ typedef struct {
     View view;
     int32_t shift, column_shift;
 } Scales;
+
+// A checked exa_tangents.
+typedef struct {
+    View q, k, v, bias, out, lse;
+} Tangents;
 
 // In a packed call the tensors' BATCH strides are 0, and ROW counts tokens; `batch` is still the number of sequences.
 // Per-sequence views (lengths, offsets, alibi) keep their BATCH axis.
@@ -74,9 +80,13 @@ typedef struct {
 
     View key_indices; // (BATCH, HEAD: key head, ROW: token of q, COLUMN)
     int32_t index_count, key_block;
-    uint32_t *bad_index; // on a GPU, in the call's Report
+    uint32_t *bad_index;          // on a GPU, in the call's Report
     View k_tail, v_tail;          // the columns that follow those of k and v
     int32_t k_columns, v_columns; // of k and v themselves
+
+    const Score *score;       // NULL without one
+    const Tangents *tangents; // NULL but in the two tangent passes, which `backward` tells apart
+    View row_max;
 
     // A back end sets these for the backward pass.
     float coarse_lse; // rows with a larger one, in size, are counted again

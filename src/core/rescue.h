@@ -137,8 +137,8 @@ typedef struct {
     const Problem *p;
     const Sequence *s;
     int32_t batch;
-    int32_t key_size, value_size;         // of k and v as they lie, which a GPU's problem may have rounded up
-    bool ignores_indices, ignores_blocks; // constants in kernels that never meet them
+    int32_t key_size, value_size; // of k and v as they lie, which a GPU's problem may have rounded up
+    bool ignores_indices, ignores_blocks, ignores_score; // constants in kernels that never meet them
 } Rescue;
 
 // A member's own query and key.

@@ -10,6 +10,7 @@
 #include "explain/cpu.h"
 
 static exa_status size_workspace(const Problem *p, const exa_context *context, size_t *bytes) {
+    if (p->tangents) return exa_size_cpu_tangents(p, context, bytes);
     Job job;
     TRY(exa_plan_job(p, context, NULL, &job));
     *bytes = (size_t)job.workspace_bytes;
@@ -31,6 +32,7 @@ static void run_backward(const Job *job, const exa_context *context, int64_t tas
 }
 
 static exa_status attend(const Problem *p, const exa_context *context) {
+    if (p->tangents) return exa_run_cpu_tangents(p, context);
     Job job;
     atomic_bool left_work = false, lost_gradients = false;
     TRY(exa_plan_job(p, context, context->workspace, &job));

@@ -6,6 +6,7 @@
 
 #include "core/problem.h"
 #include "cpu/matrix.h"
+#include "cpu/tangents.h"
 #include "cpu/threads.h"
 
 typedef struct Job Job;
@@ -23,6 +24,7 @@ typedef struct {
     // Copies between any floating type at any strides and rows of floats. Those rows have room for whole cache lines.
     void (*load_rows)(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch);
     void (*store_rows)(Matrix to, int32_t rows, int32_t columns, const float *from, int64_t pitch);
+    TangentKernels tangents;
 } Kernels;
 
 struct Job {

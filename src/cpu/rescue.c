@@ -7,7 +7,7 @@ enum { SHARES = 64 }; // of a head's rows or keys, which take them in turn
 
 void exa_rescue_output(const Problem *p, int32_t batch, int32_t head, int32_t token) {
     Sequence s = sequence_at(p, batch);
-    rescue_output(&(Rescue){p, &s, batch, p->head_size, p->value_size, false, false}, head, token - s.q_start,
+    rescue_output(&(Rescue){p, &s, batch, p->head_size, p->value_size, false, false, false}, head, token - s.q_start,
                   (Range){0, p->value_size});
 }
 
@@ -16,7 +16,7 @@ static void rescue_share(const Job *job, int64_t item, bool of_keys) {
     int32_t heads = of_keys ? p->kv_heads : p->heads;
     int32_t head = (int32_t)(item / SHARES % heads), batch = (int32_t)(item / SHARES / heads);
     Sequence s = sequence_at(p, batch);
-    Rescue r = {p, &s, batch, p->head_size, p->value_size, false, false};
+    Rescue r = {p, &s, batch, p->head_size, p->value_size, false, false, false};
     for (int32_t i = (int32_t)(item % SHARES); i < (of_keys ? s.keys : s.queries) && !is_interrupted(job); i += SHARES)
         (of_keys ? rescue_key : rescue_query)(&r, head, i);
 }

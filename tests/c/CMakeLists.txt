@@ -49,7 +49,7 @@ endfunction()
 foreach(name block_mask encoding merge)
     add_test_on(${name} ${instruction_sets})
 endforeach()
-foreach(name attention hidden_values serving threads)
+foreach(name attention hidden_values serving tangents threads)
     add_test_on(${name} ${instruction_sets} ${paired_sets})
 endforeach()
 

@@ -27,7 +27,7 @@ static void screen_values(Walk *walk, const Panel *panel) {
 // `out` is laid out like the panel's queries.
 static void add_spoiled_values(const Walk *walk, const Panel *panel, float *out) {
     const Problem *p = walk->problem;
-    Rescue r = {p, &walk->task.sequence, panel->batch, p->head_size, p->value_size, false, false};
+    Rescue r = {p, &walk->task.sequence, panel->batch, p->head_size, p->value_size, false, false, false};
     int64_t across = panel->narrow ? 1 : PANEL_ROWS, down = panel->narrow ? narrow_pitch(p->value_size) : 1;
     settle(walk->backlog);
     for (int32_t key = walk->tile->keys.begin; key < walk->tile->keys.end; key++)
