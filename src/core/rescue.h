@@ -9,6 +9,7 @@
 #include <float.h>
 
 #include "core/dropout.h"
+#include "core/score.h"
 #include "core/visible.h"
 
 // Every condition around a team's exchanges goes through this. A compiler that doubts whether a warp stays together
@@ -150,12 +151,19 @@ typedef struct {
 SHARED bool is_seen(Pair pair) { return pair.place.batch >= 0; }
 SHARED int32_t key_head_of(const Problem *p, int32_t head) { return head / (p->heads / p->kv_heads); }
 
+SHARED bool has_score(const Rescue *r) { return !r->ignores_score && r->p->score; }
+
+// Whether a score function hides a key is known only from its result.
+SHARED bool is_still_seen(const Rescue *r, Pair pair, float score) {
+    return is_seen(pair) && !(has_score(r) && score == -INFINITY);
+}
+
 SHARED float bias_of(const Rescue *r, Pair pair) {
     const View *bias = &r->p->bias;
     return present(bias) ? number_at(bias, index_of(bias, r->batch, pair.head, r->s->q_start + pair.row, pair.key)) : 0;
 }
 
-// The row and the key may lie past the sequence's.
+// The row and the key may lie past the sequence's. A score function may bring back a key whose bias is -inf.
 SHARED Pair pair_at(const Rescue *r, int32_t head, int32_t row, int32_t key) {
     const TileMask *mask = &r->p->tile_mask;
     Pair pair = {head, row, key, {-1, 0}};
@@ -164,7 +172,7 @@ SHARED Pair pair_at(const Rescue *r, int32_t head, int32_t row, int32_t key) {
     if (present(&mask->tiles) &&
         !(mask_word(mask, mask_tile(mask, r->batch, head, token, key), token, key) >> key % 32 & 1))
         return pair;
-    if (bias_of(r, pair) != -INFINITY) pair.place = place_of_key(r->p, r->batch, r->s->k_start, key);
+    if (has_score(r) || bias_of(r, pair) != -INFINITY) pair.place = place_of_key(r->p, r->batch, r->s->k_start, key);
     return pair;
 }
 
@@ -200,8 +208,18 @@ SHARED float key_scale_of(const Rescue *r, bool of_values, Pair pair) {
     return scale_at(of_values ? &r->p->v_scale : &r->p->k_scale, row.place.batch, row.head, row.place.row);
 }
 
-// Also gives the soft cap's derivative. A bias is added in float32, as the kernels do, where a huge one absorbs a
-// score.
+// Only a backward pass has the program that gives the slope.
+SHARED float through_function(const Rescue *r, Pair pair, float score, float *slope) {
+    const Score *function = r->p->score;
+    Site at = {r->batch, pair.head, pair.row, pair.key, r->s->q_start, r->s->k_start};
+    uint32_t second;
+    score = run_program(function, r->p->backward ? function->sloped : function->value, at, score, &second);
+    if (r->p->backward) *slope *= float_of(second);
+    return score;
+}
+
+// Also gives the derivative of the soft cap and the score function. A bias is added in float32, as the kernels do,
+// where a huge one absorbs a score.
 SHARED float score_of(const Rescue *r, Pair pair, float *slope) {
     const Problem *p = r->p;
     double product =
@@ -217,7 +235,9 @@ SHARED float score_of(const Rescue *r, Pair pair, float *slope) {
     if (present(&p->alibi))
         score -= number_at(&p->alibi, index_of(&p->alibi, r->batch, pair.head, 0, 0)) *
                  fabsf((float)((int64_t)r->s->offset + pair.row - pair.key));
-    return score + bias_of(r, pair);
+    float bias = bias_of(r, pair);
+    if (!has_score(r)) return score + bias;
+    return through_function(r, pair, bias == -INFINITY ? bias : score + bias, slope);
 }
 
 SHARED float weight_under(FineLse lse, float score) {
@@ -232,32 +252,46 @@ SHARED float dropout_factor(const Rescue *r, Pair pair) {
     return dropout_keeps(origin, pair.row, pair.key, p->dropout_threshold) ? p->dropout_gain : 0;
 }
 
-// Stops at a NaN.
-SHARED FineLse count_row(const Rescue *r, int32_t head, int32_t row) {
+// Stops at a NaN. `largest` is of the keys' scores, without the sink.
+SHARED FineLse count_scores(const Rescue *r, int32_t head, int32_t row, float *largest) {
     const View *sinks = &r->p->sinks;
     Range keys = walk_of_row(r, row);
     float sink = present(sinks) ? number_at(sinks, index_of(sinks, 0, head, 0, 0)) : -INFINITY, slope;
     float top = fmaxf(sink, -FLT_MAX);
     double sum = warp_lane() ? 0 : expf(sink - top);
+    *largest = -INFINITY;
     ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end) && !votes(isnan(sum)); first += WARP_LANES) {
         float score = score_of(r, pair_in_walk(r, head, row, first + warp_lane()), &slope), before = top;
-        top = maximum_of_lanes(fmaxf(top, score));
+        *largest = maximum_of_lanes(fmaxf(*largest, score)), top = fmaxf(top, *largest);
         sum = sum * expf(before - top) + expf(score - top);
     }
     FineLse lse = {top, logf((float)sum_of_lanes(sum))};
     return lse;
 }
 
+SHARED FineLse count_row(const Rescue *r, int32_t head, int32_t row) {
+    float largest;
+    return count_scores(r, head, row, &largest);
+}
+
+// A whole warp calls it. Only a score function makes it take scores.
+SHARED bool is_wanted_and_seen(const Rescue *r, Pair pair, bool wanted) {
+    if (!has_score(r)) return wanted;
+    float slope;
+    if (!wanted) pair.place.batch = -1;
+    return score_of(r, pair, &slope) != -INFINITY;
+}
+
 // The rescue of a row of the output; see rescue.h.
 
-// Whether the row sees values that are not finite in all lost columns. Finding them takes no scores.
+// Whether the row sees values that are not finite in all lost columns.
 SHARED bool is_explained(const Rescue *r, int32_t head, int32_t row, Slice *slice) {
     Range keys = walk_of_row(r, row);
     int32_t column = open_question(slice);
     ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end); first += WARP_LANES) {
         Pair pair = pair_in_walk(r, head, row, first + warp_lane());
         TensorRow values = key_row(r, true, pair);
-        bool spoils = is_seen(pair) && !isfinite(number_in(values, column));
+        bool spoils = is_wanted_and_seen(r, pair, is_seen(pair) && !isfinite(number_in(values, column)));
         if (!votes(spoils)) continue;
         add_own_rows(slice, values, 0, spoils);
         column = open_question(slice);
@@ -267,26 +301,32 @@ SHARED bool is_explained(const Rescue *r, int32_t head, int32_t row, Slice *slic
     return false;
 }
 
-// What a kernel has stored of some of the row's columns. Its LSE is written again too, if that is NaN.
+// What a kernel has stored of some of the row's columns. Its LSE and maximum are written again too, if NaN.
 SHARED void rescue_output(const Rescue *r, int32_t head, int32_t row, Range columns) {
     const Problem *p = r->p;
     TensorRow out = query_row(r, &p->out, head, row);
-    TensorRow rest = query_row(r, &p->out_rest, head, row), lse = query_row(r, &p->lse, head, row);
+    TensorRow rest = query_row(r, &p->out_rest, head, row);
+    TensorRow witness = query_row(r, present(&p->lse) ? &p->lse : &p->row_max, head, row);
     Range keys = walk_of_row(r, row);
     Slice slice;
     int32_t end = min32(columns.end, r->value_size);
     ROLLED_FOR (int32_t column = columns.begin; agreed(column < end); column += SLICE_COLUMNS) {
         if (!open_slice(&slice, out, column, end)) continue;
-        bool lacks_lse = present(&p->lse) && votes(is_lost(lse, 0));
+        bool lacks_lse = present(witness.view) && votes(is_lost(witness, 0));
         if (!lacks_lse && is_explained(r, head, row, &slice)) continue;
-        FineLse fine = count_row(r, head, row);
+        float largest;
+        FineLse fine = count_scores(r, head, row, &largest);
         if (agreed(isnan(fine.log_sum))) return;
-        if (lacks_lse) store_number(&p->lse, lse.start, fine.shift + fine.log_sum);
+        if (lacks_lse && present(&p->lse)) ((float *)p->lse.data)[witness.start] = fine.shift + fine.log_sum;
+        if (lacks_lse && present(&p->row_max))
+            ((float *)p->row_max.data)[query_row(r, &p->row_max, head, row).start] = largest;
         ROLLED_FOR (int32_t first = keys.begin; agreed(first < keys.end && fine.log_sum != -INFINITY);
                     first += WARP_LANES) {
             Pair pair = pair_in_walk(r, head, row, first + warp_lane());
-            float slope, weight = weight_under(fine, score_of(r, pair, &slope)) * dropout_factor(r, pair);
-            add_own_rows(&slice, key_row(r, true, pair), (double)weight * key_scale_of(r, true, pair), is_seen(pair));
+            float slope, score = score_of(r, pair, &slope),
+                         weight = weight_under(fine, score) * dropout_factor(r, pair);
+            add_own_rows(&slice, key_row(r, true, pair), (double)weight * key_scale_of(r, true, pair),
+                         is_still_seen(r, pair, score));
         }
         close_slice(&slice, out, &rest, 1);
     }

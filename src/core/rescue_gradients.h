@@ -29,9 +29,12 @@ SHARED RowRecord record_row(const Rescue *r, int32_t head, int32_t row) {
 }
 
 // What multiplies the pair's row of d_out in dV, or else its key in dQ and its query in dK, but for the scale.
-SHARED double share_of_pair(const Rescue *r, Pair pair, RowRecord record, bool of_values) {
+// `counts` tells whether the row sees the key.
+SHARED double share_of_pair(const Rescue *r, Pair pair, RowRecord record, bool of_values, bool *counts) {
     const Problem *p = r->p;
-    float slope, weight = weight_under(record.lse, score_of(r, pair, &slope)), kept = dropout_factor(r, pair);
+    float slope, score = score_of(r, pair, &slope);
+    float weight = weight_under(record.lse, score), kept = dropout_factor(r, pair);
+    *counts = is_still_seen(r, pair, score);
     if (of_values) return weight * kept;
     double product = dot_own_rows(query_row(r, &p->d_out, pair.head, pair.row), key_row(r, true, pair), r->value_size,
                                   is_seen(pair));
@@ -49,7 +52,9 @@ SHARED void rescue_query(const Rescue *r, int32_t head, int32_t row) {
         if (!open_slice(&slice, dq, column, r->key_size)) continue;
         ROLLED_FOR (int32_t first = keys.begin; first < keys.end; first += WARP_LANES) {
             Pair pair = pair_in_walk(r, head, row, first + warp_lane());
-            add_own_rows(&slice, key_row(r, false, pair), share_of_pair(r, pair, record, false), is_seen(pair));
+            bool counts;
+            double share = share_of_pair(r, pair, record, false, &counts);
+            add_own_rows(&slice, key_row(r, false, pair), share, counts);
         }
         close_slice(&slice, dq, NULL, p->scale);
     }
@@ -68,8 +73,9 @@ SHARED bool add_rows_of_key(const Rescue *r, int32_t kv_head, int32_t key, bool 
             if (is_seen(pair) && times < 0) times = times_picked(p, r->batch, kv_head, r->s->q_start + row, key);
             if (times == 0) pair.place.batch = -1;
             if (!votes(is_seen(pair))) continue;
-            add_own_rows(slice, query_row(r, of_values ? &p->d_out : &p->q, head, row),
-                         times * share_of_pair(r, pair, record, of_values), is_seen(pair));
+            bool counts;
+            double share = share_of_pair(r, pair, record, of_values, &counts);
+            add_own_rows(slice, query_row(r, of_values ? &p->d_out : &p->q, head, row), times * share, counts);
             if (spoiled && open_question(slice) < 0) return false;
         }
     }
