@@ -177,7 +177,7 @@ static void start_backward_block(const Job *job, BackwardScratch *scratch) {
 }
 
 // Kahan's sum, which takes what the last addition lost into the next.
-INLINE Floats add_exactly(Floats sum, Floats term, Floats *error) {
+INLINE Floats add_with_error(Floats sum, Floats term, Floats *error) {
     term += *error;
     Floats total = sum + term;
     *error = choose(is_finite(total), term - (total - sum), splat(0));
@@ -192,13 +192,13 @@ static void add_rows_exactly(Matrix sums, Matrix errors, KeyRows share) {
         int64_t c = 0;
         for (; c < dense; c += LANES) {
             Floats error = load(lost + c);
-            store(entry(sums, row, c), add_exactly(load(entry(sums, row, c)), load(terms + c), &error));
+            store(entry(sums, row, c), add_with_error(load(entry(sums, row, c)), load(terms + c), &error));
             store(lost + c, error);
         }
         for (; c < share.columns; c++) {
             float *sum = (float *)entry(sums, row, c);
             Floats error = splat(lost[c]);
-            *sum = add_exactly(splat(*sum), splat(terms[c]), &error)[0], lost[c] = error[0];
+            *sum = add_with_error(splat(*sum), splat(terms[c]), &error)[0], lost[c] = error[0];
         }
     }
 }
