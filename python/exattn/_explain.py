@@ -38,6 +38,7 @@ class Explanation:
     l2_seconds: float
     limit: Literal["arithmetic", "memory", "l2"]  # the longest of the three
     assumes_values: bool  # lengths count as full, packed sequences as equal, and masks as keeping every key
+    score_path: Literal["fused", "interpreted"] | None = None  # how a score function runs, if there is one
 
     def __str__(self) -> str:
         def row(name: str, amount: str, seconds: float) -> str:
@@ -56,6 +57,8 @@ class Explanation:
             beside("  least", self.least_bytes),
             beside("  standard", self.standard_bytes),
         ]
+        if self.score_path:
+            lines.append(f"The score function is {self.score_path}.")
         if self.assumes_values:
             lines.append("This takes lengths as full, packed sequences as equal, and masks as keeping every key.")
         return "\n".join(lines)
@@ -93,13 +96,16 @@ def explain(
     else:
         raise ValueError("dtype and kv_dtype go with shapes, but q is an array, which has its own type")
     out, return_lse = arguments.pop("out", None), arguments.pop("return_lse", False)
+    return_max = arguments.pop("return_max", False)
     q, k, v = map(arguments.pop, "qkv")
     problem = normalise(arrays, q, k, v, arguments)
     if out is not None:
         problem["out"] = out
+    if return_max and not backward:
+        problem["return_max"] = 1
     arrays.check_arrays(problem)
     _operators.add_results(arrays, problem, with_lse=backward or return_lse)
     if backward:
         problem["d_out"] = problem["out"]
         _operators.add_gradients(arrays, problem)
-    return Explanation(*_native.explain(arrays.handle, problem, device))
+    return Explanation(*_native.explain(arrays.handle, _operators.as_fields(problem), device))

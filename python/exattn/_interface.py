@@ -13,15 +13,26 @@ from exattn._problem import layout_number, normalise
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, out: Array = None, **options: Any) -> Any:
+def _attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    return_lse: bool = False,
+    return_max: bool = False,
+    out: Array = None,
+    **options: Any,
+) -> Any:
     framework = framework_of(q, "q")
     problem = normalise(framework, q, k, v, options, draws_seed=True)
     if out is not None:
         problem["out"] = out
+    if return_max:
+        problem["return_max"] = 1
     results = framework.attention(problem, return_lse)
     if out is not None:
         framework.note_written([out])
-    return results if return_lse else results[0]
+    return results if return_lse else (results[0], results[2]) if return_max else results[0]
 
 
 def _declares(body: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -64,6 +75,8 @@ def attention(
     key_block: int = 1,
     k_tail: Array | None = None,
     v_tail: Array | None = None,
+    score: Callable[..., Any] | None = None,
+    return_max: bool = False,
 ) -> Any:
     """softmax(scale * q k^T) v, for arrays of PyTorch, JAX, NumPy or CuPy, and differentiable in the first two.
 
@@ -104,9 +117,13 @@ def attention(
             positions in its sequence. -1 names none, and a key that is named twice counts twice.
         key_block: An index n names the keys from n * key_block up to the next block.
         k_tail, v_tail: Further columns of an 8-bit k or v, unscaled, in q's type (bfloat16 if q has 8 bits).
+        score: A function of (score, batch, head, query, key) that gives the new score, after the bias. The last two
+            count within a sequence, and -inf hides the key. Tensors that it captures get gradients. PyTorch only.
+        return_max: Also return each row's largest score, shaped like the LSE. It has no gradient.
 
     Returns:
-        out, (batch, queries, heads, value size), or (out, lse). It is bfloat16 if q has 8 bits.
+        out, (batch, queries, heads, value size), which is bfloat16 if q has 8 bits. Or a tuple: out, then the LSE and
+        the largest scores, as far as they are asked for.
     """
 
 
@@ -134,7 +151,7 @@ def backward(
         d_lse: The gradient of the LSE, if the loss uses it.
         dq, dk, dv: Written in place if given, in q's type or float32.
         d_bias, d_sinks: Computed only if given, and written in place. Each has the shape of its input.
-        options: Those of the forward call, but for return_lse. Dropout needs that call's seed.
+        options: Those of the forward call, but for return_lse and return_max. Dropout needs that call's seed.
     """
     framework = framework_of(q, "q")
     problem = normalise(framework, q, k, v, options)

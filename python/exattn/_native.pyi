@@ -5,6 +5,8 @@ VERSION: str
 BSHD: int
 BHSD: int
 MAX_PARTS: int
+MAX_SCORE_STEPS: int
+MAX_SCORE_LOOKUPS: int
 MASK_TILE: int
 TILE_EMPTY: int
 TILE_FULL: int

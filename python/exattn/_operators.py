@@ -8,8 +8,10 @@ from typing import Any
 
 from exattn import _native
 from exattn._frameworks.base import Array, Arrays, Framework, Problem
+from exattn._options import TABLES
 
 GRADIENT_OF = {"q": "dq", "k": "dk", "v": "dv", "bias": "d_bias", "sinks": "d_sinks"}
+ANY_GRADIENT_OF = GRADIENT_OF | {table: f"d_tables[{n}]" for n, table in enumerate(TABLES)}
 
 
 def lse_shape(shape: Sequence[Any], layout: int) -> Sequence[Any]:
@@ -37,6 +39,10 @@ def add_results(framework: Arrays, problem: Problem, with_lse: bool) -> None:
             problem["out"] = framework.empty_output(q)
     if with_lse:
         problem["lse"] = framework.empty(q, lse_shape(shape, problem.get("layout", _native.BSHD)), framework.float32)
+    if "return_max" in problem:
+        del problem["return_max"]
+        rows = lse_shape(shape, problem.get("layout", _native.BSHD))
+        problem["row_max"] = framework.empty(q, rows, framework.float32)
 
 
 def needs_rest(problem: Problem, trained: Collection[str]) -> bool:
@@ -48,21 +54,45 @@ def needs_rest(problem: Problem, trained: Collection[str]) -> bool:
 def add_gradients(framework: Arrays, problem: Problem, inputs: Sequence[str] = ()) -> None:
     """Of q, k and v, and of the other inputs named."""
     for name in ("q", "k", "v", *inputs):
-        if GRADIENT_OF[name] not in problem and isinstance(problem[name], framework.array_type):
-            problem[GRADIENT_OF[name]] = framework.empty_like(problem[name])
+        if ANY_GRADIENT_OF[name] not in problem and isinstance(problem[name], framework.array_type):
+            problem[ANY_GRADIENT_OF[name]] = framework.empty_like(problem[name])
 
 
-def forward(framework: Framework, problem: Problem, with_lse: bool) -> tuple[Array, Array]:
-    """Adds its results to `problem` too."""
+def add_tangents(framework: Arrays, problem: Problem) -> None:
+    """Of out and lse, which `problem` holds."""
+    for name in ("out", "lse"):
+        problem[f"tangents.{name}"] = framework.empty(problem[name], problem[name].shape, problem[name].dtype)
+
+
+def as_fields(problem: Problem) -> Problem:
+    """A problem has an entry for each table, as for any other array. C takes them, and their gradients, as lists."""
+    if "score.steps" not in problem:
+        return problem
+    fields, tables = dict(problem), [name for name in TABLES if name in problem]
+    fields["score.tables"] = tuple(map(fields.pop, tables))
+    if "d_out" in problem:
+        fields["d_tables"] = tuple(fields.pop(ANY_GRADIENT_OF[name], None) for name in tables)
+    return fields
+
+
+def run(framework: Framework, problem: Problem) -> None:
+    """The backward pass if `problem` holds d_out, else the forward pass. With tangents.out, that pass's tangent."""
+    _native.attend(framework.handle, as_fields(problem), framework.workspace, problem["q"])
+
+
+def forward(framework: Framework, problem: Problem, with_lse: bool) -> tuple[Array, ...]:
+    """Gives out, the LSE or None, and with return_max the rows' maxima. Adds them to `problem` too."""
     add_results(framework, problem, with_lse)
-    _native.attend(framework.handle, problem, framework.workspace, problem["q"])
+    run(framework, problem)
+    if "row_max" in problem:
+        return problem["out"], problem.get("lse"), problem["row_max"]
     return problem["out"], problem.get("lse")
 
 
 def backward(framework: Framework, problem: Problem, inputs: Sequence[str] = ()) -> tuple[Array, ...]:
     """`problem` also holds out, lse and d_out. Gives the gradients in the order of GRADIENT_OF, or None."""
     add_gradients(framework, problem, inputs)
-    _native.attend(framework.handle, problem, framework.workspace, problem["q"])
+    run(framework, problem)
     return tuple(map(problem.get, GRADIENT_OF.values()))
 
 

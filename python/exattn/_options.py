@@ -7,6 +7,8 @@ and the types that `explain` gives to shapes.
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
+from exattn import _native
+
 
 class Mapped(Enum):
     """What vmap does with a field, to make one call on a larger batch."""
@@ -71,8 +73,15 @@ OPTIONS = {
     "key_block": Option("key_block", "integer", SHARED),
     "k_tail": Option("k_tail", "array", WHOLE, 4, "out"),
     "v_tail": Option("v_tail", "array", WHOLE, 4, "out"),
+    # No field either: out and lse are this problem's own, not merged ones, so its gradients can be differentiated.
+    "own_results": Option(None, "flag", SHARED, default=False),
 }
 SCALES = ("q_scale", "k_scale", "v_scale")  # arrays, for which a caller may give numbers
+
+# The rest is in no operator that release 0.1.0 had. A score function is "score.steps", and the first few of TABLES.
+TABLES = tuple(f"score.tables[{n}]" for n in range(_native.MAX_SCORE_LOOKUPS))
+TANGENT_OF = {name: f"tangents.{name}" for name in ("q", "k", "v", "bias")}
+RESULT_TANGENTS = ("tangents.out", "tangents.lse")
 
 
 def fields_of(*kinds: str) -> tuple[str, ...]:

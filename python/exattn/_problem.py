@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from exattn import _native
 from exattn._block_mask import BlockMask, block_mask_fields
 from exattn._frameworks.base import Array, Arrays, Framework, Problem, plain_number
-from exattn._options import OPTIONS, SCALES, fields_of
+from exattn._options import OPTIONS, SCALES, TABLES, fields_of
 
 Keywords: TypeAlias = dict[str, Any]
 
@@ -82,6 +82,41 @@ def _read_key_block(framework: Arrays, problem: Problem, options: Keywords) -> N
         problem["key_block"] = block
 
 
+def _score_sizes(framework: Arrays, problem: Problem, options: Keywords) -> Keywords:
+    """A score function is lowered before C checks the call, so what gives these is checked here."""
+    starts, key_starts, table = options.get("cu_seqlens"), options.get("cu_seqlens_k"), options.get("page_table")
+    rank = 4 if starts is None else 3
+    given = (("q", problem["q"], rank), ("k", problem["k"], rank if table is None else 4), ("page_table", table, 2))
+    for name, array, wanted in (*given, ("cu_seqlens", starts, 1), ("cu_seqlens_k", key_starts, 1)):
+        if array is None and name != "k":
+            continue
+        if not isinstance(array, framework.array_type):
+            raise TypeError(f"{name} must be an array like q, not {type(array).__name__}")
+        if len(array.shape) != wanted:  # type: ignore[attr-defined]
+            raise ValueError(f"{name} has shape {tuple(array.shape)}, but must have {wanted} axes")  # type: ignore[attr-defined]
+    rows, heads = (-2, -3) if options.get("layout") == "bhsd" else (-3, -2)
+    q, k = problem["q"].shape, problem["k"].shape
+    return {
+        "batch": q[0] if starts is None else starts.shape[0] - 1,
+        "heads": q[heads],
+        "queries": q[rows],
+        "keys": k[rows] if table is None else k[rows] * table.shape[1],
+        "cu_seqlens": starts,
+        "cu_seqlens_k": None if table is not None else starts if key_starts is None else key_starts,
+    }
+
+
+def _read_score(framework: Arrays, problem: Problem, options: Keywords) -> None:
+    function = options["score"]
+    if not callable(function):
+        raise TypeError(f"score must be a function of (score, batch, head, query, key), not {type(function).__name__}")
+    steps, tables = framework.lower_score(function, problem["q"], **_score_sizes(framework, problem, options))
+    if len(tables) > len(TABLES):
+        raise NotImplementedError(f"score has {len(tables)} tables, but may have at most {len(TABLES)}")
+    problem["score.steps"] = steps
+    problem |= {TABLES[n]: table for n, table in enumerate(tables)}
+
+
 def _read_spare(framework: Arrays, problem: Problem, options: Keywords) -> None:
     problem["spare_multiprocessors"] = options["_spare"]
 
@@ -94,6 +129,7 @@ _READERS = {
     "seed": _read_seed,
     "mask": _read_mask,
     "key_block": _read_key_block,
+    "score": _read_score,
     "_spare": _read_spare,  # private to the stand-ins
 } | dict.fromkeys(SCALES, _read_scales)
 _AS_GIVEN = {name for name, option in OPTIONS.items() if option.keyword == name and name.isidentifier()}

@@ -5,7 +5,10 @@
 
 #include "spare.h"
 
-typedef enum { INPUT, RESULT, GRADIENT, FLAG, INTEGER, SEED, NUMBER } Kind; // a RESULT is an input to the backward pass
+// The forward pass writes a RESULT, and the forward tangent pass a TANGENT. The passes after them read those.
+typedef enum { INPUT, RESULT, TANGENT, GRADIENT, FLAG, INTEGER, SEED, NUMBER, STEPS, TABLES, D_TABLES } Kind;
+
+enum { STEP_INTEGERS = 5 }; // operation, a, b, c, and the constant's 32 bits
 
 typedef struct {
     const char *name;
@@ -22,6 +25,8 @@ typedef struct {
     { name, name, kind, offsetof(Call, problem.field), offsetof(Call, problem.flag) }
 #define GRADIENTS(name, kind)                                                                                          \
     { #name, #name, kind, offsetof(Call, gradients.name), 0 }
+#define TANGENTS(name, kind)                                                                                           \
+    { "tangents." #name, "tangents." #name, kind, offsetof(Call, tangents.name), 0 }
 #define BLOCK_MASK(name, kind)                                                                                         \
     { "block_mask." #name, "mask." #name, kind, offsetof(Call, block_mask.name), 0 }
 
@@ -67,6 +72,9 @@ static const Field FIELDS[] = {
     PROBLEM(key_block, INTEGER),
     PROBLEM(k_tail, INPUT),
     PROBLEM(v_tail, INPUT),
+    PROBLEM(row_max, RESULT),
+    {"score.steps", "score.steps", STEPS, offsetof(Call, steps), 0},
+    {"score.tables", "score.tables", TABLES, offsetof(Call, tables), 0},
     {"spare_multiprocessors", "spare_multiprocessors", INTEGER, offsetof(Call, spare_multiprocessors), 0},
     GRADIENTS(d_out, INPUT),
     GRADIENTS(d_lse, INPUT),
@@ -75,14 +83,22 @@ static const Field FIELDS[] = {
     GRADIENTS(dv, GRADIENT),
     GRADIENTS(d_bias, GRADIENT),
     GRADIENTS(d_sinks, GRADIENT),
+    {"d_tables", "d_tables", D_TABLES, offsetof(Call, d_tables), 0},
+    TANGENTS(q, INPUT),
+    TANGENTS(k, INPUT),
+    TANGENTS(v, INPUT),
+    TANGENTS(bias, INPUT),
+    TANGENTS(out, TANGENT),
+    TANGENTS(lse, TANGENT),
 };
 
-static PyObject *field_numbers, *d_out_name;
+static PyObject *field_numbers, *d_out_name, *tangent_name;
 
 bool prepare_fields(void) {
     field_numbers = PyDict_New();
     d_out_name = PyUnicode_InternFromString("d_out");
-    if (!field_numbers || !d_out_name) return false;
+    tangent_name = PyUnicode_InternFromString("tangents.out");
+    if (!field_numbers || !d_out_name || !tangent_name) return false;
     for (size_t i = 0; i < sizeof FIELDS / sizeof *FIELDS; i++) {
         PyObject *number = PyLong_FromSize_t(i);
         bool added = number && PyDict_SetItemString(field_numbers, FIELDS[i].name, number) == 0;
@@ -141,19 +157,74 @@ static bool read_scalar(const Framework *framework, const Field *field, PyObject
     return false;
 }
 
+static bool read_step(PyObject *integers, Py_ssize_t first, exa_score_step *step) {
+    int32_t words[STEP_INTEGERS];
+    for (Py_ssize_t i = 0; i < STEP_INTEGERS; i++) {
+        PyObject *integer = PySequence_GetItem(integers, first + i);
+        words[i] = integer ? (int32_t)PyLong_AsLongLong(integer) : 0; // a float's bits may come with either sign
+        Py_XDECREF(integer);
+        if (PyErr_Occurred()) return false;
+    }
+    float number;
+    memcpy(&number, &words[4], sizeof number);
+    *step = (exa_score_step){words[0], words[1], words[2], words[3], words[4]};
+    if (step->operation == EXA_OP_FLOAT) step->constant = number;
+    return true;
+}
+
+// This and the next leave it to the library to refuse more than there is room for.
+static bool read_steps(PyObject *integers, Call *call) {
+    Py_ssize_t count = PySequence_Size(integers);
+    if (count < 0) return false;
+    if (count % STEP_INTEGERS) {
+        PyErr_Format(PyExc_ValueError, "score.steps has %zd integers; it must have %d for each step", count,
+                     STEP_INTEGERS);
+        return false;
+    }
+    call->score.step_count = (int32_t)(count / STEP_INTEGERS);
+    for (Py_ssize_t n = 0; n < call->score.step_count && n < EXA_MAX_SCORE_STEPS; n++)
+        if (!read_step(integers, n * STEP_INTEGERS, &call->steps[n])) return false;
+    call->score.steps = call->steps, call->problem.score = &call->score;
+    return true;
+}
+
+// None is an absent tensor.
+static bool read_tables(const Framework *framework, const Field *field, PyObject *arrays, Call *call) {
+    if (!PyTuple_Check(arrays)) return refuse_object(arrays, field->keyword, "a tuple");
+    exa_tensor *tensors = field->kind == TABLES ? call->tables : call->d_tables;
+    Py_ssize_t count = PyTuple_Size(arrays);
+    memset(tensors, 0, sizeof call->tables);
+    for (Py_ssize_t n = 0; n < count && n < EXA_MAX_SCORE_LOOKUPS; n++) {
+        PyObject *array = PyTuple_GetItem(arrays, n);
+        if (array != Py_None && !describe_array(framework, array, field->keyword, field->kind == D_TABLES, &tensors[n]))
+            return false;
+    }
+    if (field->kind == TABLES) call->score.tables = tensors, call->score.table_count = (int32_t)count;
+    else call->gradients.d_tables = tensors;
+    return true;
+}
+
 static bool read_field(const Framework *framework, const Field *field, PyObject *value, Call *call) {
     void *place = (char *)call + field->place;
     if (field->given) *(int32_t *)((char *)call + field->given) = 1;
+    if (field->kind == STEPS) return read_steps(value, call);
+    if (field->kind > STEPS) return read_tables(framework, field, value, call);
     if (field->kind > GRADIENT) return read_scalar(framework, field, value, place);
-    bool written = field->kind == (call->backward ? GRADIENT : RESULT);
+    bool written = field->kind == (call->backward ? GRADIENT : call->tangent ? TANGENT : RESULT);
     return describe_array(framework, value, field->keyword, written, place);
 }
 
 void start_call(Call *call) {
-    *call = (Call){.problem.size = sizeof call->problem,
-                   .gradients.size = sizeof call->gradients,
-                   .block_mask.size = sizeof call->block_mask,
-                   .spare_multiprocessors = spare_multiprocessors()};
+    memset(call, 0, offsetof(Call, steps));
+    call->problem.size = sizeof call->problem, call->gradients.size = sizeof call->gradients;
+    call->tangents.size = sizeof call->tangents, call->block_mask.size = sizeof call->block_mask;
+    call->score.size = sizeof call->score;
+    call->spare_multiprocessors = spare_multiprocessors();
+}
+
+void finish_call(Call *call) {
+    call->backward = call->gradients.d_out.type != 0, call->tangent = call->tangents.out.type != 0;
+    if (call->block_mask.tiles.type) call->problem.block_mask = &call->block_mask;
 }
 
 static const Field *field_named(const char *name, size_t length) {
@@ -169,7 +240,7 @@ exa_tensor *tensor_field(Call *call, const char *name, size_t length) {
 
 bool set_scalar_field(Call *call, const char *name, size_t length, uint64_t bits) {
     const Field *field = field_named(name, length);
-    if (!field || field->kind <= GRADIENT) return false;
+    if (!field || field->kind <= GRADIENT || field->kind >= STEPS) return false;
     if (field->given) *(int32_t *)((char *)call + field->given) = 1;
     if (field->kind == FLAG) *(int32_t *)((char *)call + field->place) = (int32_t)bits;
     else memcpy((char *)call + field->place, &bits, sizeof bits);
@@ -179,6 +250,7 @@ bool set_scalar_field(Call *call, const char *name, size_t length, uint64_t bits
 bool read_call(const Framework *framework, PyObject *fields, Call *call) {
     start_call(call);
     call->backward = PyDict_Contains(fields, d_out_name) == 1;
+    call->tangent = PyDict_Contains(fields, tangent_name) == 1;
     PyObject *name, *value;
     for (Py_ssize_t position = 0; PyDict_Next(fields, &position, &name, &value);) {
         PyObject *number = PyDict_GetItem(field_numbers, name);
@@ -188,6 +260,6 @@ bool read_call(const Framework *framework, PyObject *fields, Call *call) {
         }
         if (!read_field(framework, &FIELDS[PyLong_AsSize_t(number)], value, call)) return false;
     }
-    if (call->block_mask.tiles.type) call->problem.block_mask = &call->block_mask;
+    finish_call(call);
     return true;
 }

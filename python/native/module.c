@@ -1,6 +1,7 @@
 // exattn._native: the C interface for Python. python/exattn/_native.pyi gives the signatures.
 #include "fields.h"
 #include "interrupt.h"
+#include "passes.h"
 #include "spare.h"
 #include "xla.h"
 
@@ -17,8 +18,6 @@ static bool succeeded(exa_status status) {
 
 static PyObject *none_if(bool success) { return success ? Py_NewRef(Py_None) : NULL; }
 
-static const exa_gradients *gradients_of(const Call *call) { return call->backward ? &call->gradients : NULL; }
-
 static bool read_attention(const Framework *framework, PyObject *fields, Call *call, exa_context *context) {
     if (!framework || !read_call(framework, fields, call) ||
         !describe_context(framework, call->problem.q.device, context))
@@ -27,11 +26,10 @@ static bool read_attention(const Framework *framework, PyObject *fields, Call *c
     return true;
 }
 
-static bool run_pass(const Call *call, exa_context *context, bool *interrupted) {
+static bool run_watched(const Call *call, exa_context *context, bool *interrupted) {
     if (!watch_for_ctrl_c(&call->problem, context)) return false;
     PyThreadState *thread = PyEval_SaveThread();
-    exa_status status =
-        call->backward ? exa_backward(&call->problem, &call->gradients, context) : exa_forward(&call->problem, context);
+    exa_status status = run_pass(call, context);
     PyEval_RestoreThread(thread);
     stop_watching(context);
     *interrupted = status == EXA_INTERRUPTED;
@@ -45,10 +43,9 @@ static bool attend_once(PyObject *arguments, bool *interrupted) {
     Call call;
     exa_context context;
     size_t bytes;
-    if (!read_attention(framework, fields, &call, &context) ||
-        !succeeded(exa_workspace_size(&call.problem, gradients_of(&call), &context, &bytes)))
+    if (!read_attention(framework, fields, &call, &context) || !succeeded(size_workspace(&call, &context, &bytes)))
         return false;
-    if (!bytes) return run_pass(&call, &context, interrupted);
+    if (!bytes) return run_watched(&call, &context, interrupted);
 
     // Freeing it after the launch is safe: the framework hands it out again only in the order of this stream.
     PyObject *workspace = PyObject_CallFunction(allocate, "OK", like, (unsigned long long)(bytes + 3) / 4);
@@ -57,7 +54,7 @@ static bool attend_once(PyObject *arguments, bool *interrupted) {
     if (success) {
         context.workspace = words.data;
         context.workspace_size = (size_t)words.shape[0] * 4;
-        success = run_pass(&call, &context, interrupted);
+        success = run_watched(&call, &context, interrupted);
     }
     Py_XDECREF(workspace);
     return success;
@@ -82,10 +79,11 @@ static PyObject *explain(PyObject *Py_UNUSED(module), PyObject *arguments) {
     context.device_name = device_name;
     if (!succeeded(exa_explain(&call.problem, gradients_of(&call), &context, &e))) return NULL;
     const char *limit = e.limit == EXA_LIMIT_ARITHMETIC ? "arithmetic" : e.limit == EXA_LIMIT_MEMORY ? "memory" : "l2";
-    return Py_BuildValue("sLLLKddddddddsN", e.kernel, (long long)e.tile_queries, (long long)e.tile_keys,
+    const char *path = e.score_path == EXA_SCORE_FUSED ? "fused" : e.score_path ? "interpreted" : NULL;
+    return Py_BuildValue("sLLLKddddddddsNz", e.kernel, (long long)e.tile_queries, (long long)e.tile_keys,
                          (long long)e.splits, (unsigned long long)e.workspace_size, e.operations, e.memory_bytes,
                          e.l2_bytes, e.least_bytes, e.standard_bytes, e.arithmetic_seconds, e.memory_seconds,
-                         e.l2_seconds, limit, PyBool_FromLong(e.assumes_values));
+                         e.l2_seconds, limit, PyBool_FromLong(e.assumes_values), path);
 }
 
 static bool describe_each(const Framework *framework, PyObject *arrays, int32_t count, const char *name, bool written,
@@ -254,6 +252,8 @@ PyMODINIT_FUNC PyInit__native(void) { // NOLINT(misc-use-internal-linkage): Pyth
         (PyModule_AddStringConstant(module, "VERSION", exa_version()) ||
          PyModule_AddIntConstant(module, "BSHD", EXA_BSHD) || PyModule_AddIntConstant(module, "BHSD", EXA_BHSD) ||
          PyModule_AddIntConstant(module, "MAX_PARTS", EXA_MAX_PARTS) ||
+         PyModule_AddIntConstant(module, "MAX_SCORE_STEPS", EXA_MAX_SCORE_STEPS) ||
+         PyModule_AddIntConstant(module, "MAX_SCORE_LOOKUPS", EXA_MAX_SCORE_LOOKUPS) ||
          PyModule_AddIntConstant(module, "MASK_TILE", EXA_MASK_TILE) ||
          PyModule_AddIntConstant(module, "TILE_EMPTY", EXA_TILE_EMPTY) ||
          PyModule_AddIntConstant(module, "TILE_FULL", EXA_TILE_FULL)))

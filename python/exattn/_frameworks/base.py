@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from exattn import _native
@@ -42,6 +42,12 @@ class Arrays(ABC):
     def check_arrays(self, fields: Problem) -> None:  # noqa: B027 (most libraries have nothing to add)
         """Refuses arrays of which C would not see the whole meaning."""
 
+    def lower_score(self, function: Callable[..., Any], q: Array, **sizes: Any) -> tuple[list[int], list[Array]]:
+        """A score function as five integers for each of its steps, and its tables."""
+        raise NotImplementedError(
+            f"score is given, but takes only PyTorch tensors, and q is a {type(q).__name__}; use bias, alibi or softcap"
+        )
+
 
 class Framework(Arrays):
     """What running one takes."""
@@ -67,8 +73,8 @@ class Framework(Arrays):
         """One int64 from the framework's own generator."""
 
     @abstractmethod
-    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, Array]:
-        """The forward operator, under the framework's differentiation."""
+    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, ...]:
+        """The forward operator, under the framework's differentiation. It gives what _operators.forward gives."""
 
     @abstractmethod
     def backward(self, problem: Problem) -> tuple[Array, ...]:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection
 
 from exattn._frameworks.base import Array, Problem
-from exattn._options import OBSTACLE, OPTIONS, UNCOPIED, WHOLE
+from exattn._options import OBSTACLE, OPTIONS, TANGENT_OF, UNCOPIED, WHOLE
 
 # The rule and the rank of each field whose first axis is the batch.
 _BATCHED = dict.fromkeys(("q", "k", "v", "out", "d_out"), (WHOLE, 4)) | dict.fromkeys(("lse", "d_lse"), (WHOLE, 3))
 _BATCHED |= {name: (option.mapped, option.rank) for name, option in OPTIONS.items() if option.rank}
-_OBSTACLES = tuple(name for name, option in OPTIONS.items() if option.mapped is OBSTACLE)
+_BATCHED |= {f"tangents.{name}": _BATCHED[name] for name in (*TANGENT_OF, "out", "lse")}
+_OBSTACLES = ("score.steps", *(name for name, option in OPTIONS.items() if option.mapped is OBSTACLE))
 
 
 def fold(broadcast: Callable[..., Array], problem: Problem, mapped: Collection[str], size: int) -> Problem | None:

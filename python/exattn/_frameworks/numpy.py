@@ -24,7 +24,7 @@ class NumPy(Untraced):
             if type(value) not in _PLAIN_TYPES:
                 refuse_masked(value, next(name for name in fields if fields[name] is value))
 
-    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, Array]:
+    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, ...]:
         if "numpy.ma" in sys.modules:  # NumPy loads it on first use
             self.check_arrays(problem)
         return _operators.forward(self, problem, return_lse)

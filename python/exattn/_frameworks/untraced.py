@@ -7,7 +7,7 @@ from exattn._frameworks.base import Array, Framework, Problem
 
 
 class Untraced(Framework):
-    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, Array]:
+    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, ...]:
         return _operators.forward(self, problem, return_lse)
 
     def backward(self, problem: Problem) -> tuple[Array, ...]:

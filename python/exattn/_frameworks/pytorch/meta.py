@@ -16,4 +16,4 @@ def check(problem: Problem) -> None:
                 raise ValueError(f"{name} is on device {x.device}, but must be on meta, like q")
             outlined[name] = Outline(tuple(x.shape), TypeName.of(x.dtype))
     _operators.add_results(Outlines(), outlined, with_lse=False)
-    _native.explain(Outlines.handle, outlined)
+    _native.explain(Outlines.handle, _operators.as_fields(outlined))

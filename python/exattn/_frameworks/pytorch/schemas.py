@@ -19,7 +19,7 @@ _TYPES = {
 _INPUTS = {"q": "Tensor", "k": "Tensor", "v": "Tensor"}
 _SAVED = {"d_out": "Tensor", "d_lse": "Tensor?", "out": "Tensor", "lse": "Tensor"}
 _NEEDS = {"needs_d_bias": "bool", "needs_d_sinks": "bool"}
-FORWARD = (*_INPUTS, *(name for name in OPTIONS if name != "out_rest"))
+FORWARD = (*_INPUTS, *(name for name in OPTIONS if name not in ("out_rest", "own_results")))
 BACKWARD = (*_SAVED, *_INPUTS, *_NEEDS, *(name for name in OPTIONS if name != "rest_type"))
 APPENDED = ("k", "v", "k_cache", "v_cache", "slots", "cos", "sin", "positions", "k_scale", "v_scale")
 CACHED = ("k_cache", "v_cache", "k_scale", "v_scale")  # those that may be written
