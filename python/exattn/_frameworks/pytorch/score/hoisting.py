@@ -1,0 +1,144 @@
+"""Turns a part of the graph into a table, and an index into it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from exattn._frameworks.pytorch.score.graph import (
+    BATCH,
+    DISTANCE,
+    KEY,
+    MIXED,
+    PLANE,
+    QUERY,
+    SCORE,
+    Graph,
+    Linear,
+    Node,
+    combined,
+    in_order,
+)
+
+QUERY_OFFSETS, KEY_OFFSETS = -2, -1  # the slots of cu_seqlens and cu_seqlens_k, which follow the captured tensors
+
+
+class Grid(NamedTuple):
+    """A node as table[index]. The table's node reads digits in place of the query and the key."""
+
+    table: Node
+    index: Linear
+
+
+def along_its_kind(graph: Graph, node: Node) -> tuple[Node, str | None]:
+    """The table of a node that is not MIXED, and the step that it runs along."""
+    kind, sizes = graph.kind(node), graph.sizes
+    if kind == PLANE:
+        return node, None
+    place = {QUERY: graph.query, KEY: graph.key, DISTANCE: graph.distance}[kind]
+    if node.reads & BATCH and ((kind == QUERY and sizes.packs_queries) or (kind == KEY and sizes.packs_keys)):
+        return _along_tokens(graph, node, place), f"{place.operation}_token"
+    return _grid(graph, node, [place]).table, place.operation
+
+
+def _along_tokens(graph: Graph, node: Node, place: Node) -> Node:
+    tokens, slot = place.bounds[1] + 1, QUERY_OFFSETS if place is graph.query else KEY_OFFSETS
+    token, offsets = graph.digit(1, tokens, tokens), graph.tensor(slot, torch.int64, (graph.sizes.batch + 1,))
+    sequence = graph.node("sequence", (offsets, token), torch.int64, limits=graph.batch.bounds)
+    position = graph.apply("sub", token, graph.index(offsets, [sequence]))
+    # A token that belongs to no sequence must still stay within the bounds.
+    position = graph.apply("clamp_max", graph.apply("clamp_min", position, 0), tokens - 1)
+    return graph.replaced(node, {graph.batch: sequence, place: position})
+
+
+def _count(variable: Node) -> int:
+    return variable.bounds[1] - variable.bounds[0] + 1
+
+
+def _grid(graph: Graph, node: Node, variables: list[Node]) -> Grid:
+    stride = entries = math.prod(map(_count, variables))
+    replacements, index = {}, []
+    for variable in variables:
+        stride //= _count(variable)
+        digit, low = graph.digit(stride, _count(variable), entries), variable.bounds[0]
+        replacements[variable] = graph.cast(graph.apply("add", digit, low) if low else digit, variable.dtype)
+        index += [(stride, graph.linear(variable)), (-stride * low, {None: 1})]
+    return Grid(graph.replaced(node, replacements), combined(*index))
+
+
+def _is_separable(graph: Graph, linear: Linear) -> bool:
+    return all(atom is None or graph.kind(atom) in (PLANE, QUERY, KEY) for atom in linear)
+
+
+def _budget(graph: Graph, node: Node) -> int:
+    """The entries that a table may have: a few for each token, or for each element of a tensor that it reads."""
+    sizes = graph.sizes
+    linear = 4 * (sizes.queries + sizes.keys) // (sizes.batch if sizes.packs_queries and node.reads & BATCH else 1)
+    budget = linear + 256
+    for x in in_order([node]):
+        if x.operation == "index" and graph.kind(x) == MIXED:
+            source, *places = x.operands
+            read = math.prod(n for n, place in zip(source.shape, places, strict=False) if graph.kind(place) != PLANE)
+            budget = max(budget, 2 * read if graph.kind(source) == PLANE else linear * read)
+    return min(budget, 2**30 - 1)
+
+
+def _variables(graph: Graph, root: Node, budget: int, must_separate: bool) -> list[Node] | None:
+    """The topmost integers of few values, through which alone `root` reads the query, the key and the score."""
+    found: list[Node] = []
+    seen: set[Node] = set()
+
+    def visit(node: Node) -> bool:
+        if graph.kind(node) == PLANE or node in seen:
+            return True
+        seen.add(node)
+        has_few = node is not root and not node.is_float and not node.shape and _count(node) <= budget
+        if has_few and (not must_separate or _is_separable(graph, graph.linear(node))):
+            found.append(node)
+            return True
+        return bool(node.operands) and all(map(visit, node.operands))
+
+    if not root.is_float and _count(root) <= budget and must_separate and _is_separable(graph, graph.linear(root)):
+        return [root]
+    return found if visit(root) and math.prod(map(_count, found)) <= budget else None
+
+
+def as_grid(graph: Graph, node: Node) -> Grid | None:
+    """With any index, for the interpreter to compute."""
+    variables = _variables(graph, node, _budget(graph, node), must_separate=False)
+    return None if variables is None else _grid(graph, node, variables)
+
+
+def _clamped_grid(graph: Graph, root: Node, budget: int) -> Grid | None:
+    """For a function of one clamped sum, whose clamp is then the lookup's."""
+    for node in reversed(in_order([root])):
+        if node.operation == "place":
+            inner, limits = node.operands[0], (-node.detail, node.detail - 1)
+        elif node.operation in ("clamp_min", "clamp_max") and not node.is_float:
+            inner, limits = node, node.bounds
+            while inner.operation in ("clamp_min", "clamp_max") and inner.operands[1].value is not None:
+                inner = inner.operands[0]
+        else:
+            continue
+        count = limits[1] - limits[0] + 1
+        if graph.kind(inner) != MIXED or count > budget or not _is_separable(graph, graph.linear(inner)):
+            continue
+        entry = graph.apply("add", graph.digit(1, count, count), limits[0])
+        value = graph.place(entry, node.detail) if node.operation == "place" else graph.cast(entry, node.dtype)
+        table = graph.replaced(root, {node: value})
+        if graph.kind(table) == PLANE:
+            return Grid(table, combined((1, graph.linear(inner)), (-limits[0], {None: 1})))
+    return None
+
+
+def as_pair(graph: Graph, node: Node) -> tuple[Node, Node, Node] | None:
+    """As table[row + key]."""
+    if node.reads & SCORE:
+        return None
+    budget = _budget(graph, node)
+    variables = _variables(graph, node, budget, must_separate=True)
+    grid = _clamped_grid(graph, node, budget) if variables is None else _grid(graph, node, variables)
+    if grid is None:
+        return None
+    of_key: Linear = {atom: n for atom, n in grid.index.items() if atom is not None and graph.kind(atom) == KEY}
+    return grid.table, graph.from_linear(combined((1, grid.index), (-1, of_key))), graph.from_linear(of_key)
