@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from exattn._flash.options import Options
 from exattn._frameworks.registry import framework_of
@@ -13,13 +14,14 @@ _WIDEST = 256  # of the fastest kernels
 def _attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """As exattn.attention. Passing so many keywords would be a twentieth of a small call's cost."""
     framework = framework_of(q, "q")
-    return framework.attention(normalise(framework, q, k, v, options, draws_seed=True), True)
+    out, lse = framework.attention(normalise(framework, q, k, v, options, draws_seed=True), True)
+    return out, lse
 
 
 def _mla_cache(k: Tensor, v: Tensor) -> Tensor:
     """The latent values, then the keys, in one row. A cache that is stored like that is not copied."""
     if (
-        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
+        not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad or forward_ad._current_level >= 0)
         and k.untyped_storage() is v.untyped_storage()
         and (k.shape[:-1], k.stride(), k.stride(-1)) == (v.shape[:-1], v.stride(), 1)
         and k.storage_offset() == v.storage_offset() + v.shape[-1]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from exattn._frameworks.pytorch.autograd import refuse_second_derivative
 from exattn.distributed._arguments import Options
 from exattn.distributed._peers import Peers
 from exattn.distributed._sharding import Sharding
@@ -48,7 +47,7 @@ def zero_float32(like: Tensor) -> Tensor:
 def refuse_create_graph() -> None:
     """Transfers leave no trace in a graph, so a second derivative would be wrong in silence."""
     if torch.is_grad_enabled():
-        refuse_second_derivative(None)
+        raise NotImplementedError("exattn.distributed has no second derivative")
 
 
 class Attention(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Attention under autocast."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from exattn import _native
 from exattn._frameworks.base import Problem
-from exattn._frameworks.pytorch.schemas import as_arguments, as_problem, ops
+from exattn._frameworks.pytorch.schemas import as_arguments, as_problem
 from exattn._frameworks.pytorch.symbolic import known
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -62,10 +63,10 @@ def reading_type(problem: Problem) -> torch.dtype | None:
     return types[0] if types[0] == types[-1] else torch.float32
 
 
-def autocast(*arguments: Any) -> Any:
-    problem = as_problem(arguments)
+def autocast(operator: Any, names: Sequence[str], *arguments: Any) -> Any:
+    problem = as_problem(arguments, names)
     reading, result = reading_type(problem), _autocast_type(problem)
     problem = lowered(problem) if reading is None else problem | {"q": problem["q"].to(reading)}
     with torch._C._DisableAutocast():
-        out, lse = ops.attention.default(*as_arguments(problem))
-    return out if reading is None or "float32_results" in problem else out.to(result), lse
+        out, *others = operator(*as_arguments(problem, names))
+    return out if reading is None or "float32_results" in problem else out.to(result), *others

@@ -13,7 +13,16 @@ from torch.nn import Parameter
 from exattn import _operators
 from exattn._frameworks.base import Array, Problem
 from exattn._frameworks.pytorch import unscaled
-from exattn._frameworks.pytorch.schemas import BACKWARD, as_arguments, ops
+from exattn._frameworks.pytorch.schemas import (
+    BACKWARD,
+    BACKWARD_TANGENT,
+    FORWARD_TANGENT,
+    SCORED,
+    SCORED_BACKWARD,
+    as_arguments,
+    ops,
+)
+from exattn._options import TABLES
 
 _PLAIN_TYPES = frozenset((Tensor, Parameter, int, float, type(None)))
 _NO_HOOK = Tensor.__torch_dispatch__
@@ -40,19 +49,49 @@ def is_needed_backward(problem: Problem) -> bool:
     return is_needed(problem) or is_batched(problem["d_out"], problem.get("d_lse"))
 
 
-def attention(problem: Problem) -> tuple[Tensor, Tensor]:
+def attention(problem: Problem) -> tuple[Tensor, ...]:
+    """Gives what _operators.forward gives."""
     unscaled.refuse(problem)
     given = problem.get("out")
-    arguments = as_arguments(problem | {"float32_results": given is not None and given.dtype == torch.float32})
-    out, lse = ops.attention.default(*arguments)
-    return out if given is None else _fill(given, out, "out", out.dtype), lse
+    problem = problem | {"float32_results": given is not None and given.dtype == torch.float32}
+    if "score.steps" in problem or "return_max" in problem:
+        out, lse, row_max = ops.scored_attention.default(*as_arguments(problem, SCORED))
+    else:
+        out, lse = ops.attention.default(*as_arguments(problem))
+    out = out if given is None else _fill(given, out, "out", out.dtype)
+    return (out, lse, row_max) if "return_max" in problem else (out, lse)
 
 
-def gradients(problem: Problem, wanted: Sequence[str]) -> tuple[Tensor | None, ...]:
-    """Gives what _operators.backward gives."""
-    needs = {"needs_d_bias": "bias" in wanted, "needs_d_sinks": "sinks" in wanted}
-    dq, dk, dv, d_bias, d_sinks = ops.attention_backward.default(*as_arguments(problem | needs, BACKWARD))
-    return dq, dk, dv, d_bias if "bias" in wanted else None, d_sinks if "sinks" in wanted else None
+def _by_input(results: Sequence[Tensor], wanted: Sequence[str]) -> Problem:
+    return {n: x for n, x in zip(_operators.GRADIENT_OF, results, strict=False) if n in ("q", "k", "v") or n in wanted}
+
+
+def gradients(problem: Problem, wanted: Sequence[str]) -> Problem:
+    """Those of q, k, v and of the inputs that are wanted, under the inputs' names."""
+    problem = problem | {"needs_d_bias": "bias" in wanted, "needs_d_sinks": "sinks" in wanted}
+    if "score.steps" not in problem:
+        return _by_input(ops.attention_backward.default(*as_arguments(problem, BACKWARD)), wanted)
+    tables = [name for name in TABLES if name in wanted]
+    problem["needs_d_tables"] = sum([1 << TABLES.index(name) for name in tables])
+    results = ops.scored_attention_backward.default(*as_arguments(problem, SCORED_BACKWARD))
+    return _by_input(results, wanted) | cut_into_tables(results[-1], problem, tables)
+
+
+def cut_into_tables(joined: Tensor, problem: Problem, tables: Sequence[str]) -> Problem:
+    """An operator gives the tables' gradients end to end, as it has a fixed count of results."""
+    parts = joined.split([problem[name].numel() for name in tables]) if tables else ()
+    return {name: part.view(problem[name].shape) for name, part in zip(tables, parts, strict=True)}
+
+
+def tangents(problem: Problem) -> tuple[Tensor, Tensor]:
+    out, lse = ops.attention_tangent.default(*as_arguments(problem, FORWARD_TANGENT))
+    return out, lse
+
+
+def hessian_product(problem: Problem, wanted: Sequence[str]) -> Problem:
+    """How fast `gradients` moves along the problem's tangents."""
+    arguments = as_arguments(problem | {"needs_d_bias": "bias" in wanted}, BACKWARD_TANGENT)
+    return _by_input(ops.attention_backward_tangent.default(*arguments), wanted)
 
 
 def backward(problem: Problem) -> tuple[Array, ...]:
@@ -65,7 +104,8 @@ def backward(problem: Problem) -> tuple[Array, ...]:
     found = gradients(problem | {"float32_results": in_float32}, list(buffers))
     q_type = problem["q"].dtype
     results: list[Array] = []
-    for (name, gradient), result in zip(_operators.GRADIENT_OF.items(), found, strict=True):
+    for name, gradient in _operators.GRADIENT_OF.items():
+        result = found.get(name)
         if name in buffers:
             other_types = (torch.float16, torch.bfloat16) if name in ("bias", "sinks") else (q_type,)
             results.append(_fill(buffers[name], result, gradient, *other_types))

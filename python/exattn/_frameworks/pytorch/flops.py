@@ -3,13 +3,26 @@
 import gc
 import math
 import sys
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from exattn import _native, _operators
 from exattn._frameworks.base import Problem
-from exattn._frameworks.pytorch.schemas import BACKWARD, as_problem, ops
+from exattn._frameworks.pytorch.schemas import PASSES, as_problem, ops
+
+# The products over the head size, and over the value size. A backward pass makes the scores again, dq and dk; and the
+# weights' gradient and dv. The tangent of a product is two.
+_PRODUCTS = {
+    "attention": (1, 1),
+    "scored_attention": (1, 1),
+    "attention_backward": (3, 2),
+    "scored_attention_backward": (3, 2),
+    "attention_tangent": (3, 2),
+    "attention_backward_tangent": (7, 3),
+}
 
 
 def _pairs(problem: Problem) -> Any:
@@ -33,15 +46,11 @@ def _pairs(problem: Problem) -> Any:
     return q.shape[heads] * int((queries * keys).expand(batch).sum())
 
 
-def _forward(*arguments: Any, **results: Any) -> Any:
-    problem = as_problem(arguments)
-    return 2 * _pairs(problem) * (problem["q"].shape[-1] + _operators.value_shape(problem)[0])
-
-
-def _backward(*arguments: Any, **results: Any) -> Any:
-    """Five products: the scores again, dq and dk over the head size, and the weights' gradient and dv over v's."""
-    problem = as_problem(arguments, BACKWARD)
-    return 2 * _pairs(problem) * (3 * problem["q"].shape[-1] + 2 * problem["v"].shape[-1])
+def _operations(names: Sequence[str], products: tuple[int, int], *arguments: Any, **results: Any) -> Any:
+    problem = as_problem(arguments, names)
+    return (
+        2 * _pairs(problem) * (products[0] * problem["q"].shape[-1] + products[1] * _operators.value_shape(problem)[0])
+    )
 
 
 def register() -> None:
@@ -49,7 +58,7 @@ def register() -> None:
     module: Any = sys.modules.get("torch.utils.flop_counter")
     if not hasattr(module, "FlopCounterMode") or ops.attention in module.flop_registry:
         return
-    formulas = {ops.attention: _forward, ops.attention_backward: _backward}
+    formulas = {getattr(ops, name): partial(_operations, PASSES[name][0], count) for name, count in _PRODUCTS.items()}
     module.flop_registry.update(formulas)
     for counter in gc.get_referrers(module.FlopCounterMode):  # each has copied the registry when it was made
         if isinstance(counter, module.FlopCounterMode):

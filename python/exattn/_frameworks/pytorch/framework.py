@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from exattn import _native, _operators
 from exattn._frameworks.base import Array, Framework, Problem
-from exattn._frameworks.pytorch import autograd, dispatch, kernels, meta, unscaled
+from exattn._frameworks.pytorch import autograd, dispatch, kernels, meta, nodes, unscaled
 from exattn._frameworks.pytorch.autocast import lowered, reading_type
 from exattn._frameworks.pytorch.schemas import APPENDED, ops
 
@@ -38,12 +38,12 @@ class PyTorch(Framework):
         # Drawn on the device by an ordinary operator: checkpointing then repeats it, and a replayed graph draws anew.
         return torch.randint(2**63 - 1, (1,), device=like.device)
 
-    def attention(self, problem: Problem, return_lse: bool) -> tuple[Tensor, Tensor]:
+    def attention(self, problem: Problem, return_lse: bool) -> tuple[Tensor, ...]:
         if _is_any_autocast_enabled():
             if reading_type(problem) is not None:  # the operator's own rule keeps the cache
                 return dispatch.attention(problem)
             problem = lowered(problem)
-        is_recorded = autograd.is_recorded(problem.values())
+        is_recorded = nodes.is_recorded(problem.values())
         if is_recorded:
             autograd.refuse_what_has_no_gradient(problem)
         if dispatch.is_needed(problem):
@@ -71,7 +71,7 @@ class PyTorch(Framework):
 
     def merge(self, outs: tuple[Tensor, ...], lses: tuple[Tensor, ...], layout: int) -> tuple[Tensor, Tensor]:
         parts = {str(number): part for number, part in enumerate((*outs, *lses))}
-        if not (dispatch.is_needed(parts) or autograd.is_recorded(parts.values())):
+        if not (dispatch.is_needed(parts) or nodes.is_recorded(parts.values())):
             return _operators.merge(self, outs, lses, layout)
         out, lse = ops.merge.default(outs, lses, layout)
         return out, lse

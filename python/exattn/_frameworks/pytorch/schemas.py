@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from exattn._frameworks.base import Problem, plain_number
-from exattn._options import OPTIONS, fields_of
+from exattn._options import OPTIONS, RESULT_TANGENTS, TABLES, TANGENT_OF, fields_of
 
 _TYPES = {
     "array": "Tensor",
@@ -19,19 +19,41 @@ _TYPES = {
 _INPUTS = {"q": "Tensor", "k": "Tensor", "v": "Tensor"}
 _SAVED = {"d_out": "Tensor", "d_lse": "Tensor?", "out": "Tensor", "lse": "Tensor"}
 _NEEDS = {"needs_d_bias": "bool", "needs_d_sinks": "bool"}
-FORWARD = (*_INPUTS, *(name for name in OPTIONS if name not in ("out_rest", "own_results")))
-BACKWARD = (*_SAVED, *_INPUTS, *_NEEDS, *(name for name in OPTIONS if name != "rest_type"))
+_SCORE = {"score.steps": "SymInt[]?"} | dict.fromkeys(TABLES, "Tensor?")
+_TANGENTS = dict.fromkeys(TANGENT_OF.values(), "Tensor?")
+_DECLARED = _INPUTS | _SAVED | _NEEDS | _SCORE | _TANGENTS | dict.fromkeys(RESULT_TANGENTS, "Tensor")
+_DECLARED |= {"return_max": "bool", "needs_d_tables": "int"}  # the second has a bit for each table
+_FORWARD_OPTIONS = [name for name in OPTIONS if name not in ("out_rest", "own_results")]
+_BACKWARD_OPTIONS = [name for name in OPTIONS if name != "rest_type"]
+_TANGENT_OPTIONS = [name for name in _BACKWARD_OPTIONS if name not in ("float32_results", "own_results")]
+FORWARD = (*_INPUTS, *_FORWARD_OPTIONS)
+BACKWARD = (*_SAVED, *_INPUTS, *_NEEDS, *_BACKWARD_OPTIONS)
+# Saved programs fix how many results those two have. These have one more: the rows' maxima, and the tables' gradients.
+SCORED = (*_INPUTS, "return_max", *_SCORE, *_FORWARD_OPTIONS)
+SCORED_BACKWARD = (*_SAVED, *_INPUTS, *_NEEDS, "needs_d_tables", *_SCORE, *_BACKWARD_OPTIONS)
+FORWARD_TANGENT = ("out", "lse", *_INPUTS, *_TANGENTS, *_TANGENT_OPTIONS)
+BACKWARD_TANGENT = (*_SAVED, *_INPUTS, *_TANGENTS, *RESULT_TANGENTS, "needs_d_bias", *_TANGENT_OPTIONS)
+PASSES = {
+    "attention": (FORWARD, 2),
+    "attention_backward": (BACKWARD, 5),
+    "scored_attention": (SCORED, 3),
+    "scored_attention_backward": (SCORED_BACKWARD, 6),
+    "attention_tangent": (FORWARD_TANGENT, 2),
+    "attention_backward_tangent": (BACKWARD_TANGENT, 4),
+}  # each operator's arguments, and its count of results
 APPENDED = ("k", "v", "k_cache", "v_cache", "slots", "cos", "sin", "positions", "k_scale", "v_scale")
 CACHED = ("k_cache", "v_cache", "k_scale", "v_scale")  # those that may be written
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
-_NUMBERS, _FLAGS = fields_of("integer", "number"), fields_of("flag")
+_NUMBERS, _FLAGS = fields_of("integer", "number"), (*fields_of("flag"), "return_max")
 
 
 def _declaration(name: str) -> str:
+    spelling = {"window[0]": "window_left", "window[1]": "window_right"}.get(name, name)
+    spelling = spelling.replace(".", "_").replace("[", "_").removesuffix("]")
     if name not in OPTIONS:
-        return f"{(_SAVED | _INPUTS | _NEEDS)[name]} {name}"
-    option, spelling = OPTIONS[name], {"window[0]": "window_left", "window[1]": "window_right"}.get(name, name)
-    return f"{_TYPES[option.kind]}{'?' * (option.default is None)} {spelling.replace('.', '_')}={option.default}"
+        return f"{_DECLARED[name]} {spelling}"
+    option = OPTIONS[name]
+    return f"{_TYPES[option.kind]}{'?' * (option.default is None)} {spelling}={option.default}"
 
 
 def _schema(names: Sequence[str]) -> str:
@@ -46,8 +68,7 @@ TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 library = torch.library.Library("exattn", "DEF")
 for _definition in (
-    f"attention({_schema(FORWARD)}) -> (Tensor, Tensor)",
-    f"attention_backward({_schema(BACKWARD)}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    *(f"{name}({_schema(names)}) -> ({', '.join(['Tensor'] * count)})" for name, (names, count) in PASSES.items()),
     "merge(Tensor[] outs, Tensor[] lses, int layout=0) -> (Tensor, Tensor)",
     "merge_backward(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, Tensor[] outs, Tensor[] lses, int layout=0)"
     " -> Tensor[]",

@@ -27,7 +27,7 @@ def map_as_batch(
     operator: Callable[..., Any], names: Sequence[str], info: Any, axes: Sequence[Any], *arguments: Any
 ) -> tuple[Any, Any]:
     problem = as_problem(arguments, names)
-    mapped = {name: problem[name].movedim(a, 0) for name, a in zip(names, axes, strict=False) if a is not None}
+    mapped = {name: problem[name].movedim(a, 0) for name, a in zip(names, axes, strict=False) if isinstance(a, int)}
     sums_over_batch = "needs_d_bias" in problem or "needs_d_sinks" in problem
     folded = None if sums_over_batch else batching.fold(torch.broadcast_to, problem | mapped, mapped, info.batch_size)
     if folded is None:
