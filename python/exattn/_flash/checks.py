@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from exattn._frameworks.base import plain_number
 
@@ -14,6 +15,8 @@ def number(name: str, value: Any, kind: type = float) -> Any:
         return value
     if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(f"{name} requires grad, but has no gradient; pass a number, or detach it")
+    if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but no forward-mode derivative; pass a number, or detach it")
     plain = value.item() if isinstance(value, Tensor) and value.is_cpu and value.ndim == 0 else plain_number(value)
     if not isinstance(plain, (int, kind, torch.SymInt)):
         given = (

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from exattn import _operators
 from exattn._frameworks.base import Framework, Problem, refuse_gradients
 from exattn._frameworks.pytorch import dispatch, nodes, rest, second_order
-from exattn._frameworks.pytorch.schemas import as_arguments, as_problem, ops
+from exattn._frameworks.pytorch.schemas import FORWARD, as_arguments, as_problem, ops
 from exattn._frameworks.pytorch.seeds import keep_seed
 from exattn._operators import ANY_GRADIENT_OF, GRADIENT_OF
 
@@ -130,11 +130,12 @@ def without_derivative(function: str, operator: Callable[..., Any], *arguments: 
 
 
 def attention(operator: Any, names: Sequence[str], *arguments: Any) -> Any:
-    is_recorded = nodes.is_recorded(arguments)
-    moving = nodes.tangents_of(dict(zip(names, arguments, strict=False))) if nodes.may_have_tangents() else {}
-    if not (is_recorded or moving):
+    if names is FORWARD and not (nodes.is_recorded(arguments) or nodes.may_have_tangents()):  # most calls
         return nodes.below(operator, *arguments)
     problem = as_problem(arguments, names)
+    is_recorded, moving = nodes.is_recorded(problem.values()), nodes.tangents_of(problem)
+    if not (is_recorded or moving):
+        return nodes.below(operator, *arguments)
     if moving:
         second_order.refuse_other_tangents(problem, moving)
     if is_recorded:  # C refuses the rest in the backward pass; an exported program may never run one

@@ -71,6 +71,8 @@ def gradients(problem: Problem, wanted: Sequence[str]) -> Problem:
     problem = problem | {"needs_d_bias": "bias" in wanted, "needs_d_sinks": "sinks" in wanted}
     if "score.steps" not in problem:
         return _by_input(ops.attention_backward.default(*as_arguments(problem, BACKWARD)), wanted)
+    if not is_dynamo_compiling() and is_batched(problem["d_out"], problem.get("d_lse")):  # it cannot loop over lists
+        raise NotImplementedError("score takes no is_grads_batched=True or vectorize=True; use torch.func.jacrev")
     tables = [name for name in TABLES if name in wanted]
     problem["needs_d_tables"] = sum([1 << TABLES.index(name) for name in tables])
     results = ops.scored_attention_backward.default(*as_arguments(problem, SCORED_BACKWARD))

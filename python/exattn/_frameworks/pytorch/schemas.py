@@ -19,7 +19,7 @@ _TYPES = {
 _INPUTS = {"q": "Tensor", "k": "Tensor", "v": "Tensor"}
 _SAVED = {"d_out": "Tensor", "d_lse": "Tensor?", "out": "Tensor", "lse": "Tensor"}
 _NEEDS = {"needs_d_bias": "bool", "needs_d_sinks": "bool"}
-_SCORE = {"score.steps": "SymInt[]?"} | dict.fromkeys(TABLES, "Tensor?")
+_SCORE = {"score.steps": "SymInt[]?", "score.tables": "Tensor[]"}
 _TANGENTS = dict.fromkeys(TANGENT_OF.values(), "Tensor?")
 _DECLARED = _INPUTS | _SAVED | _NEEDS | _SCORE | _TANGENTS | dict.fromkeys(RESULT_TANGENTS, "Tensor")
 _DECLARED |= {"return_max": "bool", "needs_d_tables": "int"}  # the second has a bit for each table
@@ -48,8 +48,7 @@ _NUMBERS, _FLAGS = fields_of("integer", "number"), (*fields_of("flag"), "return_
 
 
 def _declaration(name: str) -> str:
-    spelling = {"window[0]": "window_left", "window[1]": "window_right"}.get(name, name)
-    spelling = spelling.replace(".", "_").replace("[", "_").removesuffix("]")
+    spelling = {"window[0]": "window_left", "window[1]": "window_right"}.get(name, name.replace(".", "_"))
     if name not in OPTIONS:
         return f"{_DECLARED[name]} {spelling}"
     option = OPTIONS[name]
@@ -91,6 +90,7 @@ def as_arguments(problem: Problem, names: Sequence[str] = FORWARD) -> list[Any]:
         problem = problem | {"seed": seed - 2**64 if seed >= 2**63 else seed}  # an operator's integers are signed
     flags = {name: bool(problem.get(name)) for name in _FLAGS}
     problem = _DEFAULTS | problem | flags
+    problem["score.tables"] = [problem[name] for name in TABLES if name in problem] if "score.steps" in problem else []
     return [problem.get(name) for name in names]
 
 
@@ -100,6 +100,9 @@ def as_problem(arguments: Sequence[Any], names: Sequence[str] = FORWARD) -> Prob
     problem = {name: value for name, value in pairs if value is not None and value is not False}
     if "window[0]" in problem:
         problem.setdefault("window[1]", -1)  # the one default that is not C's
+    if "score.tables" in problem:
+        tables = problem.pop("score.tables")
+        problem |= {TABLES[n]: table for n, table in enumerate(tables)}
     if "seed" in problem:
         problem["seed"] %= 2**64
     return problem

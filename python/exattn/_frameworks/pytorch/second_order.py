@@ -8,6 +8,7 @@ A rule counts the whole dependence on x, so the results that these passes read g
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from exattn._frameworks.base import Problem
@@ -133,7 +134,7 @@ def _sums(terms: Sequence[Problem], gradients: Sequence[Tensor]) -> list[Tensor]
 
 
 def attention_backward(operator: Any, names: Sequence[str], *arguments: Any) -> Any:
-    if not (nodes.is_recorded(arguments) or nodes.may_have_tangents()):
+    if not (torch.is_grad_enabled() or nodes.may_have_tangents()):
         return nodes.below(operator, *arguments)
     problem = as_problem(arguments, names)
     moving = nodes.tangents_of(problem)
