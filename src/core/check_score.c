@@ -158,7 +158,8 @@ static int32_t node_of_step(Graph *g, const exa_score_step *step, bool of_floats
     case EXA_OP_INTEGER: return constant_node(g, (uint32_t)(int32_t)step->constant);
     case EXA_OP_ABS:
         x = node_of(g, of_floats ? SUBTRACT_CODE : SUBTRACT_INTEGERS_CODE, constant_node(g, 0), a);
-        return node_of(g, of_floats ? MAXIMUM_CODE : MAXIMUM_OF_INTEGERS_CODE, a, x);
+        if (!of_floats) return node_of(g, MAXIMUM_OF_INTEGERS_CODE, a, x);
+        return unless_zero(g, a, node_of(g, MAXIMUM_CODE, a, x)); // at 0 it has no sign and no slope
     case EXA_OP_REMAINDER:
         x = node_of(g, SUBTRACT_INTEGERS_CODE, a,
                     node_of(g, MULTIPLY_INTEGERS_CODE, node_of(g, FLOOR_DIVIDE_CODE, a, b), b));

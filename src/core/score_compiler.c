@@ -28,6 +28,12 @@ static int32_t times(Graph *g, int32_t d, int32_t x) {
                                                                                    : node_of(g, MULTIPLY_CODE, d, x);
 }
 
+// A root or a logarithm is infinitely steep at 0, where a clamp may have put an operand that does not move.
+static int32_t over(Graph *g, int32_t d, int32_t x) {
+    int32_t quotient = node_of(g, DIVIDE_CODE, d, x);
+    return g->nodes[d].code == CONSTANT_CODE && g->nodes[d].constant ? quotient : unless_zero(g, d, quotient);
+}
+
 // Of node `y`, given those of its first two operands, which are not both zero.
 static int32_t derivative_of(Graph *g, int32_t y, int32_t da, int32_t db) {
     Node node = g->nodes[y];
@@ -37,9 +43,9 @@ static int32_t derivative_of(Graph *g, int32_t y, int32_t da, int32_t db) {
     case SUBTRACT_CODE: return minus(g, da, db);
     case MULTIPLY_CODE: return x = times(g, da, b), plus(g, x, times(g, db, a));
     case DIVIDE_CODE: return node_of(g, DIVIDE_CODE, minus(g, da, times(g, db, y)), b);
-    case SQRT_CODE: return node_of(g, DIVIDE_CODE, da, plus(g, y, y));
+    case SQRT_CODE: return over(g, da, plus(g, y, y));
     case EXP_CODE: return times(g, da, y);
-    case LOG_CODE: return node_of(g, DIVIDE_CODE, da, a);
+    case LOG_CODE: return over(g, da, a);
     case TANH_CODE: return x = times(g, y, y), times(g, da, minus(g, number(g, 1), x));
     case SIGMOID_CODE: return times(g, da, times(g, y, minus(g, number(g, 1), y)));
     case SIN_CODE: return times(g, da, node_of(g, COS_CODE, a, NO_NODE));
@@ -74,8 +80,9 @@ typedef struct {
         Instruction instruction;
         int16_t sources[3]; // the instructions whose results it reads
         int16_t last_reader;
-    } list[MOST_INSTRUCTIONS + 1]; // the last takes all that do not fit
-    int16_t places[MOST_NODES];    // 1 + a node's instruction
+    } list[MOST_INSTRUCTIONS + 1];   // the last takes all that do not fit
+    int16_t places[MOST_NODES];      // 1 + a node's instruction
+    int16_t heights[1 + MOST_NODES]; // from NO_NODE on: the longest way down to a leaf
 } Draft;
 
 static int32_t append(Draft *d, Instruction instruction, const int32_t sources[3]) {
@@ -93,16 +100,37 @@ static int32_t append_copy(Draft *d, uint32_t operand, uint32_t constant, int32_
                   (int32_t[]){source, NO_NODE, NO_NODE});
 }
 
+static void measure_heights(Draft *d) {
+    int16_t *of = d->heights + 1;
+    of[NO_NODE] = 0;
+    for (int32_t n = 0; n < d->graph->count; n++) {
+        const int16_t *operands = d->graph->nodes[n].operands;
+        of[n] = (int16_t)(1 + max32(of[operands[0]], max32(of[operands[1]], of[operands[2]])));
+    }
+}
+
+// The highest comes first, so that few values wait in slots while a long chain runs.
+static void order_operands(const Draft *d, Node node, int32_t order[3]) {
+    for (int32_t i = 0; i < 3; i++) {
+        int32_t at = i;
+        for (; at > 0 && d->heights[1 + node.operands[order[at - 1]]] < d->heights[1 + node.operands[i]]; at--)
+            order[at] = order[at - 1];
+        order[at] = i;
+    }
+}
+
 // Returns the instruction that gives the node's value.
 static int32_t emit(Draft *d, int32_t n) {
     Node node = d->graph->nodes[n];
     if (node.code >= SCORE_CODE)
         return append_copy(d, node.code == SCORE_CODE ? THE_SCORE : THE_CONSTANT, node.constant, NO_NODE);
     if (d->places[n]) return d->places[n] - 1;
-    int32_t sources[3] = {NO_NODE, NO_NODE, NO_NODE};
+    int32_t sources[3] = {NO_NODE, NO_NODE, NO_NODE}, order[3];
     uint32_t operands[3] = {NOWHERE, NOWHERE, NOWHERE};
     bool has_constant = node.code >= LOOKUP_CODE;
-    for (int32_t i = 2; i >= 0; i--) {
+    order_operands(d, node, order);
+    for (int32_t turn = 0; turn < 3; turn++) {
+        int32_t i = order[turn];
         if (node.operands[i] == NO_NODE) continue;
         const Node *operand = &d->graph->nodes[node.operands[i]];
         if (operand->code == SCORE_CODE) operands[i] = THE_SCORE;
@@ -125,6 +153,7 @@ static bool add_program(const Graph *graph, int32_t first, int32_t second, Score
     Draft d; // large, so only what is read gets cleared
     d.graph = graph, d.count = 0;
     memset(d.places, 0, (size_t)graph->count * sizeof *d.places);
+    measure_heights(&d);
     int32_t kept = second == NO_NODE ? NO_NODE : emit(&d, second), last = emit(&d, first);
     if (last != d.count - 1) append_copy(&d, NOWHERE, 0, last);
     if (score->instruction_count + d.count > MOST_INSTRUCTIONS) return false;

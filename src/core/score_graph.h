@@ -35,6 +35,12 @@ static inline int32_t select_node(Graph *graph, int32_t condition, int32_t a, in
     return exa_add_node(graph, SELECT_CODE, a, b, condition, 0);
 }
 
+// The float `value`, or 0 where the float `test` is 0.
+static inline int32_t unless_zero(Graph *graph, int32_t test, int32_t value) {
+    int32_t zero = constant_node(graph, 0);
+    return select_node(graph, node_of(graph, EQUAL_CODE, test, zero), zero, value);
+}
+
 // Gives `score`, whose lookups are filled in, its programs and its form. Returns false if they do not fit.
 bool exa_compile_score(Graph *graph, int32_t result, bool backward, Score *score);
 FastForm exa_match_form(const Graph *graph, int32_t result, const Lookup *lookups);

@@ -22,10 +22,12 @@ static void run_backward(const Job *job, const exa_context *context, int64_t tas
     const Kernels *kernels = job->kernels;
     if (job->readers) clear_readers(job);
     if (is_indexed(p)) exa_clear_sums(job, context);
+    exa_clear_table_sums(job, context);
     exa_for_each(context, job->workers, tasks, kernels->backward_task, job);
     if (is_interrupted(job)) return;
     exa_round_sums(job, context);
     exa_sum_sink_terms(job, context);
+    exa_round_table_sums(job, context);
     if (present(&p->d_bias))
         exa_for_each(context, job->workers, kernels->count_bias_regions(p), kernels->bias_gradient_region, job);
     if (*job->lost_gradients) exa_rescue_gradients(job, context);

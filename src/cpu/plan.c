@@ -3,6 +3,7 @@
 #include "core/dense_mask.h"
 #include "core/error.h"
 #include "core/fine_lse.h"
+#include "core/score.h"
 #include "cpu/readers.h"
 
 enum {
@@ -65,6 +66,13 @@ static void take_errors(Job *job, Arena *arena) {
     job->dv_errors = take_tensor(arena, p, p->kv_heads, p->keys, p->value_size);
 }
 
+// The sums are named in the score, so the job gets a copy of that.
+static void take_table_sums(Problem *p, Arena *arena) {
+    Score *copy = take(arena, 1, sizeof(Score));
+    ExactSum *sums = take(arena, p->score->sum_count, sizeof(ExactSum));
+    if (copy) *copy = *p->score, copy->sums = sums, p->score = copy;
+}
+
 exa_status exa_plan_job(const Problem *p, const exa_context *context, void *workspace, Job *job) {
     *job = (Job){.problem = *p};
     int32_t threads = 0;
@@ -94,6 +102,7 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
         take_errors(job, &arena);
         job->problem.coarse_lse = COARSE_IN_FLOAT32, job->problem.record_rows = 1;
         job->problem.records = take(&arena, count_records(&job->problem), sizeof(RowRecord));
+        if (p->score && p->score->sum_count) take_table_sums(&job->problem, &arena);
         if (present(&p->d_sinks)) job->sink_terms = take_tensor(&arena, p, p->heads, p->queries, 1);
         if (present(&p->d_bias) && p->d_bias_shape[COLUMN] > 1 && count_rows(p) > 0)
             job->readers = take(&arena, count_readers(job), sizeof(Readers));

@@ -2,9 +2,10 @@
 
 #include <string.h>
 
+#include "core/score.h"
 #include "core/visible.h"
 
-enum { ROWS_PER_SHARE = 256 };
+enum { ROWS_PER_SHARE = 256, SUMS_PER_SHARE = 4096 };
 
 static void clear_rows(const View *view, int32_t batch, int32_t head, Range rows, int32_t columns) {
     size_t bytes = (size_t)type_bytes(view->type);
@@ -50,8 +51,10 @@ static void clear_gap(const void *argument, int64_t item, int32_t worker) {
     }
     clear_rows(&p->out, batch, head, gap.queries, p->value_size);
     if (present(&p->out_rest)) clear_rows(&p->out_rest, batch, head, gap.queries, p->value_size);
-    for (int32_t row = gap.queries.begin; present(&p->lse) && row < gap.queries.end; row++)
-        *float_at(&p->lse, batch, head, row) = -INFINITY;
+    for (int32_t row = gap.queries.begin; row < gap.queries.end; row++) {
+        if (present(&p->lse)) *float_at(&p->lse, batch, head, row) = -INFINITY;
+        if (present(&p->row_max)) *float_at(&p->row_max, batch, head, row) = -INFINITY;
+    }
 }
 
 void exa_clear_unused_rows(const Job *job, const exa_context *context) {
@@ -130,4 +133,32 @@ static void sum_head_terms(const void *argument, int64_t head, int32_t worker) {
 
 void exa_sum_sink_terms(const Job *job, const exa_context *context) {
     if (present(&job->problem.d_sinks)) exa_for_each(context, job->workers, job->problem.heads, sum_head_terms, job);
+}
+
+static void for_shares_of_sums(const Job *job, const exa_context *context, ItemFunction *function) {
+    const Score *score = job->problem.score;
+    if (score && score->sum_count)
+        exa_for_each(context, job->workers, ceil_div(score->sum_count, SUMS_PER_SHARE), function, score);
+}
+
+static void clear_table_share(const void *argument, int64_t share, int32_t worker) {
+    (void)worker;
+    const Score *score = argument;
+    int64_t first = share * SUMS_PER_SHARE;
+    memset(score->sums + first, 0, (size_t)min64(SUMS_PER_SHARE, score->sum_count - first) * sizeof(ExactSum));
+}
+
+static void round_table_share(const void *argument, int64_t share, int32_t worker) {
+    (void)worker;
+    const Score *score = argument;
+    for (int64_t n = share * SUMS_PER_SHARE; n < min64((share + 1) * SUMS_PER_SHARE, score->sum_count); n++)
+        finish_sum(score, n);
+}
+
+void exa_clear_table_sums(const Job *job, const exa_context *context) {
+    for_shares_of_sums(job, context, clear_table_share);
+}
+
+void exa_round_table_sums(const Job *job, const exa_context *context) {
+    for_shares_of_sums(job, context, round_table_share);
 }

@@ -18,4 +18,8 @@ exa_status exa_cpu_build_block_mask(const MaskJob *job, const exa_context *conte
 
 exa_status exa_cpu_merge(const Merge *merge, const exa_context *context);
 
+// Before and after the tasks that add to the gradients of a score function's tables.
+void exa_clear_table_sums(const Job *job, const exa_context *context);
+void exa_round_table_sums(const Job *job, const exa_context *context);
+
 #endif

@@ -60,7 +60,7 @@ static inline Range blocks_in_view(const Job *job, const Cut *cut) {
 }
 
 // The floats of a partial.
-enum { PARTIAL_MAX, PARTIAL_SUM, PARTIAL_VALUES = LINE_FLOATS };
+enum { PARTIAL_MAX, PARTIAL_SUM, PARTIAL_LARGEST, PARTIAL_VALUES = LINE_FLOATS };
 
 static inline int64_t partial_floats(const Problem *p) { return PARTIAL_VALUES + round_up(p->value_size, LINE_FLOATS); }
 

@@ -1,10 +1,10 @@
 # The tests link the static library, so that they can reach the checks and plans that the shared one hides.
-add_library(test_support STATIC harness.c process.c reference.c replay.c scene.c serving.c tensors.c)
+add_library(test_support STATIC function.c harness.c process.c reference.c replay.c scene.c scene_score.c serving.c tensors.c)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC exattn_static Threads::Threads m)
 if(EXATTN_SANITIZE) # the float64 reference would take most of the time, and is not what is being checked
-    set_property(SOURCE reference.c tensors.c PROPERTY COMPILE_OPTIONS -O3 -fno-sanitize=all)
+    set_property(SOURCE function.c reference.c tensors.c PROPERTY COMPILE_OPTIONS -O3 -fno-sanitize=all)
 endif()
 
 if(EXATTN_X86 AND LINUX)
@@ -49,7 +49,7 @@ endfunction()
 foreach(name block_mask encoding merge)
     add_test_on(${name} ${instruction_sets})
 endforeach()
-foreach(name attention hidden_values serving tangents threads)
+foreach(name attention hidden_values score serving tangents threads)
     add_test_on(${name} ${instruction_sets} ${paired_sets})
 endforeach()
 

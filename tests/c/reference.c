@@ -19,7 +19,8 @@ typedef struct {
 
 // What the backward pass needs of one score.
 typedef struct {
-    double score, slope, gain; // slope: of the score, by q . k; gain: of the weight, from dropout
+    double score, slope, gain; // slope: of the old score, by q . k; gain: of the weight, from dropout
+    double old_score;          // before the score function
 } Pair;
 
 static double *new_doubles(int64_t count) {
@@ -100,23 +101,44 @@ static double dropout_gain(const Head *h, int64_t i, int64_t j) {
     return dropout_keeps(origin, (uint32_t)i, (uint32_t)j, threshold) / (1 - threshold / 65536.0);
 }
 
+static void apply_function(const Head *h, int64_t i, int64_t j, double score, Outcome *outcome) {
+    Spot spot = {h->batch, h->head, i, j, h->queries.start + i, h->keys.start + j};
+    evaluate(&h->scene->function, spot, score, 0, outcome);
+}
+
+// Adds to the tables' gradients, and returns that of the old score.
+static double through_function(const Head *h, int64_t i, int64_t j, double old_score, double d_score) {
+    Outcome outcome;
+    apply_function(h, i, j, old_score, &outcome);
+    for (int32_t n = 0; n < outcome.reads; n++) {
+        const exa_tensor *gradient = &h->exact[FIRST_TABLE_OUTPUT + outcome.read[n].table];
+        if (gradient->type)
+            add(gradient, AT(0, h->batch, h->head, outcome.read[n].entry), d_score * outcome.read[n].derivative);
+    }
+    return d_score * outcome.slope;
+}
+
 static Pair pair_at(const Head *h, const double *q, int64_t i, int64_t j) {
     if (!is_visible(h, i, j)) return (Pair){.score = -INFINITY};
     const exa_problem *p = &h->scene->problem;
     int64_t size = h->scene->recipe.head_size;
     double scale = p->has_scale ? p->scale : 1 / sqrt((double)size);
-    Pair pair = {scale * dot(q, h->k + j * size, size), scale, dropout_gain(h, i, j)};
+    Pair pair = {scale * dot(q, h->k + j * size, size), scale, dropout_gain(h, i, j), 0};
     if (p->softcap > 0) {
         double capped = tanh(pair.score / p->softcap);
         pair.score = p->softcap * capped, pair.slope *= 1 - capped * capped;
     }
     if (p->alibi.type) pair.score -= get(&p->alibi, AT(0, 0, h->batch, h->head)) * (double)llabs(i + h->offset - j);
     if (p->bias.type) pair.score += get(&p->bias, AT(h->batch, h->head, h->queries.start + i, j));
+    if (!p->score) return pair;
+    Outcome outcome;
+    apply_function(h, i, j, pair.score, &outcome);
+    pair.old_score = pair.score, pair.score = outcome.value;
     return pair;
 }
 
-// A key weighs as often as it is named.
-static void count_names(const Head *h, int64_t token, Pair *pairs) {
+// A key weighs as often as it is named. Returns the largest score of those that are.
+static double count_names(const Head *h, int64_t token, Pair *pairs) {
     const exa_problem *p = &h->scene->problem;
     const Recipe *r = &h->scene->recipe;
     double *times = new_doubles(h->keys.count);
@@ -124,8 +146,13 @@ static void count_names(const Head *h, int64_t token, Pair *pairs) {
         double index = get(&p->key_indices, AT(h->batch, token, h->head / (r->heads / r->kv_heads), n));
         if (index >= 0 && index < (double)h->keys.count) times[(int64_t)index]++;
     }
-    for (int64_t j = 0; j < h->keys.count; j++) pairs[j].score += log(times[j / p->key_block]);
+    double largest = -INFINITY;
+    for (int64_t j = 0; j < h->keys.count; j++) {
+        if (times[j / p->key_block] > 0) largest = fmax(largest, pairs[j].score);
+        pairs[j].score += log(times[j / p->key_block]);
+    }
     free(times);
+    return largest;
 }
 
 static double nearest_bfloat16(double x) {
@@ -146,6 +173,8 @@ static void differentiate_row(const Head *h, Rows row, const double *q, const Pa
         if (pairs[j].score == -INFINITY) continue;
         double weight = exp(pairs[j].score - lse);
         double d_score = weight * (pairs[j].gain * dot(d_out, h->v + j * value_size, value_size) - delta);
+        if (s->problem.score)
+            d_score = through_function(h, row.start - h->queries.start, j, pairs[j].old_score, d_score);
         add_scaled(dq, d_score * pairs[j].slope, h->k + j * size, size);
         add_scaled(h->dk + j * size, d_score * pairs[j].slope, q, size);
         add_scaled(h->dv + j * value_size, weight * pairs[j].gain, d_out, value_size);
@@ -161,8 +190,10 @@ static void attend_row(const Head *h, int64_t i, Pair *pairs) {
     Rows row = {h->queries.start + i, 1};
     double *q = gather_input(h, &p->q, &p->q_scale, h->head, row);
     double sink = p->sinks.type ? get(&p->sinks, AT(0, 0, 0, h->head)) : -INFINITY, largest = sink;
-    for (int64_t j = 0; j < h->keys.count; j++) pairs[j] = pair_at(h, q, i, j);
-    if (p->key_indices.type) count_names(h, row.start, pairs);
+    double row_max = -INFINITY;
+    for (int64_t j = 0; j < h->keys.count; j++) pairs[j] = pair_at(h, q, i, j), row_max = fmax(row_max, pairs[j].score);
+    if (p->key_indices.type) row_max = count_names(h, row.start, pairs);
+    if (h->exact[ROW_MAX_OUTPUT].type) set(&h->exact[ROW_MAX_OUTPUT], AT(0, h->batch, h->head, row.start), row_max);
     for (int64_t j = 0; j < h->keys.count; j++) largest = fmax(largest, pairs[j].score);
     if (largest > -INFINITY) {
         double sum = exp(sink - largest);
@@ -170,7 +201,8 @@ static void attend_row(const Head *h, int64_t i, Pair *pairs) {
         int64_t size = h->scene->recipe.value_size;
         double lse = largest + log(sum), *out = new_doubles(size);
         for (int64_t j = 0; j < h->keys.count; j++)
-            add_scaled(out, exp(pairs[j].score - lse) * pairs[j].gain, h->v + j * size, size);
+            if (pairs[j].score != -INFINITY)
+                add_scaled(out, exp(pairs[j].score - lse) * pairs[j].gain, h->v + j * size, size);
         scatter(h, &h->exact[OUT], h->head, row, out);
         set(&h->exact[LSE], AT(0, h->batch, h->head, row.start), lse);
         if (h->exact[DQ].type) differentiate_row(h, row, q, pairs, sink, lse);
@@ -194,24 +226,29 @@ static void attend_head(const Scene *s, const exa_tensor *exact, int64_t batch, 
     free(h.k), free(h.v), free(pairs);
 }
 
-static void expect_outputs(const Scene *s, int32_t count) {
-    static const char *const names[OUTPUT_COUNT] = {"out", "lse", "dq", "dk", "dv", "d_bias", "d_sinks"};
+static void expect_outputs(const Scene *s, bool with_gradients) {
+    static const char *const names[] = {"out", "lse", "dq", "dk", "dv", "d_bias", "d_sinks", "row_max", "d_tables"};
     const Recipe *r = &s->recipe;
     exa_tensor exact[OUTPUT_COUNT] = {{0}};
-    for (int32_t n = 0; n < count; n++) exact[n] = zeros_like(output_of(s, n));
-    for (int64_t n = 0; n < count_elements(&exact[LSE]); n++) ((double *)exact[LSE].data)[n] = -INFINITY;
+    for (int32_t n = 0; n < OUTPUT_COUNT; n++) {
+        bool is_by_row = n == LSE || n == ROW_MAX_OUTPUT;
+        if (with_gradients || is_by_row || n == OUT) exact[n] = zeros_like(output_of(s, n));
+        for (int64_t i = 0; is_by_row && i < count_elements(&exact[n]); i++) ((double *)exact[n].data)[i] = -INFINITY;
+    }
     for (int64_t n = 0; n < r->batch * r->heads; n++) attend_head(s, exact, n / r->heads, n % r->heads);
 
-    for (int32_t n = 0; n < count; n++) {
+    for (int32_t n = 0; n < OUTPUT_COUNT; n++) {
         const exa_tensor *t = output_of(s, n);
-        // These two sum rows whose terms cancel, so their errors add up while their values need not.
+        if (!exact[n].type) continue;
+        // The later gradients sum rows whose terms cancel, so their errors add up while their values need not.
         double rows =
             n >= D_BIAS ? (double)(r->batch * r->heads * r->queries) / (double)max64(count_elements(t), 1) : 1;
         bool sums_rounded_weights = n != LSE && n < D_BIAS && multiplies_pairs(&s->problem);
         double weights = sums_rounded_weights ? rounding_step(EXA_BFLOAT16) / 2 : 0;
-        expect_close(names[n], t, &exact[n], 2e-5 * sqrt(fmax(rows, 1)) + rounding_step(t->type) + weights);
+        expect_close(names[min32(n, FIRST_TABLE_OUTPUT)], t, &exact[n],
+                     2e-5 * sqrt(fmax(rows, 1)) + rounding_step(t->type) + weights);
     }
 }
 
-void expect_reference(const Scene *s) { expect_outputs(s, OUTPUT_COUNT); }
-void expect_forward_reference(const Scene *s) { expect_outputs(s, LSE + 1); }
+void expect_reference(const Scene *s) { expect_outputs(s, true); }
+void expect_forward_reference(const Scene *s) { expect_outputs(s, false); }

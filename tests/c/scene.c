@@ -220,6 +220,7 @@ void make_scene(Scene *s, Recipe r) {
     add_mask(s);
     add_score_options(s);
     if (has(s, KEY_INDICES)) add_key_indices(s);
+    if (has(s, SCORE)) add_score_function(s);
 
     int32_t result = has(s, FLOAT32_RESULTS) ? EXA_FLOAT32 : r.type;
     p->q = rows_tensor(s, r.type, r.queries, r.heads, r.head_size);
@@ -227,6 +228,7 @@ void make_scene(Scene *s, Recipe r) {
     p->v = rows_tensor(s, r.type, r.keys, r.kv_heads, r.value_size);
     p->out = rows_tensor(s, result, r.queries, r.heads, r.value_size);
     p->lse = batched(s, EXA_FLOAT32, 3, (int64_t[]){r.batch, r.heads, r.queries});
+    if (has(s, ROW_MAX)) s->row_max = batched(s, EXA_FLOAT32, 3, (int64_t[]){r.batch, r.heads, r.queries});
     g->d_out = rows_tensor(s, result, r.queries, r.heads, r.value_size);
     if (has(s, D_LSE)) g->d_lse = batched(s, EXA_FLOAT32, 3, (int64_t[]){r.batch, r.heads, r.queries});
     g->dq = rows_tensor(s, result, r.queries, r.heads, r.head_size);
@@ -256,8 +258,10 @@ exa_context with_workspace(exa_context context, const exa_problem *problem, cons
 }
 
 void run_forward(const Scene *s, exa_context context) {
-    exa_context forward = with_workspace(context, &s->problem, NULL);
-    EXPECT_OK(exa_forward(&s->problem, &forward));
+    exa_problem problem = s->problem;
+    problem.row_max = s->row_max;
+    exa_context forward = with_workspace(context, &problem, NULL);
+    EXPECT_OK(exa_forward(&problem, &forward));
 }
 
 void run_both_passes(const Scene *s, exa_context context) {
@@ -268,6 +272,7 @@ void run_both_passes(const Scene *s, exa_context context) {
 
 const exa_tensor *output_of(const Scene *s, int32_t n) {
     const exa_gradients *g = &s->gradients;
+    if (n >= ROW_MAX_OUTPUT) return n == ROW_MAX_OUTPUT ? &s->row_max : &s->function.d_tables[n - FIRST_TABLE_OUTPUT];
     return (const exa_tensor *[]){&s->problem.out, &s->problem.lse, &g->dq, &g->dk, &g->dv, &g->d_bias, &g->d_sinks}[n];
 }
 

@@ -2,7 +2,7 @@
 #ifndef EXA_TESTS_SCENE_H
 #define EXA_TESTS_SCENE_H
 
-#include "tensors.h"
+#include "function.h"
 
 enum {
     CAUSAL = 1 << 0,
@@ -28,6 +28,8 @@ enum {
     OPTION_COUNT = 20,
     EVERY_OPTION = (1 << OPTION_COUNT) - 1,
     KEY_INDICES = 1 << OPTION_COUNT, // apart, as it takes the bias's gradient away
+    SCORE = KEY_INDICES << 1,        // these two are apart as the tangent passes refuse them
+    ROW_MAX = KEY_INDICES << 2,
 };
 
 // In a packed scene, `queries` and `keys` count the tokens of all sequences.
@@ -42,7 +44,9 @@ typedef struct {
     exa_problem problem;
     exa_gradients gradients;
     exa_block_mask block_mask;
-    exa_tensor mask; // the problem's mask, or the one that its block mask was built from
+    exa_tensor mask;    // the problem's mask, or the one that its block mask was built from
+    exa_tensor row_max; // run_forward adds it to the problem
+    Function function;
 } Scene;
 
 // Where a sequence's rows in use lie. Those that none uses stay poisoned.
@@ -63,6 +67,7 @@ static inline Index laid_out(int32_t layout, int64_t batch, int64_t token, int64
 }
 
 void make_scene(Scene *s, Recipe recipe);
+void add_score_function(Scene *s);
 // Adds the full q_lengths where kv_lengths alone could be refused.
 void align_by_both_lengths(Scene *s);
 void build_block_mask(const exa_tensor *mask, Spacing spacing, exa_block_mask *blocks);
@@ -72,9 +77,9 @@ exa_context with_workspace(exa_context context, const exa_problem *problem, cons
 void run_forward(const Scene *s, exa_context context);
 void run_both_passes(const Scene *s, exa_context context);
 
-enum { OUTPUT_COUNT = 7 };
+enum { ROW_MAX_OUTPUT = 7, FIRST_TABLE_OUTPUT, OUTPUT_COUNT = FIRST_TABLE_OUTPUT + EXA_MAX_SCORE_LOOKUPS };
 
-// out, lse, dq, dk, dv, d_bias, d_sinks.
+// out, lse, dq, dk, dv, d_bias, d_sinks, row_max, and the gradients of the score's tables.
 const exa_tensor *output_of(const Scene *s, int32_t n);
 void poison_outputs(const Scene *s);
 bool outputs_are_poisoned(const Scene *s);

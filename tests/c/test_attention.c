@@ -75,11 +75,29 @@ static void test_key_indices(void) {
     check_recipe((Recipe){EXA_BFLOAT16, 1, 2, 1, 2, 70000, 32, 32, KEY_INDICES | SINKS});
 }
 
+static void test_score_functions(void) {
+    for (int n = 0; n < count_cases(100); n++) {
+        Recipe r = {.type = has_pairs ? EXA_BFLOAT16 : (int32_t)ONE_OF(EXA_FLOAT32, EXA_FLOAT32, EXA_FLOAT16)};
+        r.options = random_options() | ROW_MAX | (one_in(8) ? 0 : SCORE) | (one_in(5) ? KEY_INDICES : 0);
+        r.batch = between(1, 2), r.kv_heads = between(1, 2), r.heads = r.kv_heads * ONE_OF(1, 1, 2, 3, 19);
+        r.queries = between(1, 1 + 200 / r.heads), r.keys = one_in(3) ? r.queries : between(1, 270);
+        r.head_size = between(8, 40), r.value_size = one_in(3) ? between(1, 40) : r.head_size;
+        check_recipe(r);
+    }
+}
+
 // Whatever has elements is still written, with zeros.
 static void test_empty_problems(void) {
-    static const uint32_t options[] = {0,           CAUSAL | SINKS | BIAS, PACKED | SINKS,
-                                       MASK,        BLOCK_MASK | PACKED,   EVERY_OPTION,
-                                       KEY_INDICES, KEY_INDICES | PACKED};
+    static const uint32_t options[] = {0,
+                                       CAUSAL | SINKS | BIAS,
+                                       PACKED | SINKS,
+                                       MASK,
+                                       BLOCK_MASK | PACKED,
+                                       EVERY_OPTION,
+                                       KEY_INDICES,
+                                       KEY_INDICES | PACKED,
+                                       SCORE | ROW_MAX,
+                                       SCORE | ROW_MAX | PACKED};
     for (size_t n = 0; n < COUNT(options); n++)
         for (int empty = 1; empty < 32; empty++) {
             int64_t kv_heads = empty & 2 ? 0 : 2, heads = empty & 4 ? 0 : 2 * kv_heads;
@@ -134,5 +152,6 @@ int main(void) {
     test_extreme_positions();
     test_strides_past_32_bits();
     test_key_indices();
+    test_score_functions();
     return 0;
 }

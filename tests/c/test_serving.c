@@ -1,5 +1,6 @@
 // The forward pass with few queries, pages, 8-bit types and scales, against float64, under the same guards as
 // test_attention.c.
+#include "bits.h"
 #include "serving.h"
 
 #include "core/backend.h"
@@ -16,18 +17,19 @@ static void prepare(Scene *s, Recipe r) {
     make_scene(s, r);
 }
 
-static uint64_t run_and_hash(const Scene *s, int32_t threads) {
+static uint64_t run_and_hash_forward(const Scene *s, int32_t threads) {
     poison_outputs(s);
     run_forward(s, (exa_context){.threads = threads});
-    return 31 * hash_elements(&s->problem.out) + hash_elements(&s->problem.lse);
+    return hash_outputs(s);
 }
 
 static void check(const Scene *s) {
     const exa_problem *p = &s->problem;
     const exa_tensor *inputs[] = {&p->q, &p->k, &p->v, &p->q_scale, &p->k_scale, &p->v_scale, &p->page_table};
     for (size_t n = 0; n < COUNT(inputs); n++) make_read_only(inputs[n]);
-    uint64_t alone = run_and_hash(s, 1);
-    EXPECT_THAT(run_and_hash(s, (int32_t)ONE_OF(2, 3, 16)) == alone, "the bits depend on the number of threads");
+    uint64_t alone = run_and_hash_forward(s, 1);
+    EXPECT_THAT(run_and_hash_forward(s, (int32_t)ONE_OF(2, 3, 16)) == alone,
+                "the bits depend on the number of threads");
     expect_forward_reference(s);
     poison_outputs(s);
     EXPECT_THAT(outputs_are_poisoned(s), "something was written between the elements of an output");
@@ -61,7 +63,7 @@ static void test_random_combinations(void) {
         r.keys = round_up(between(1, r.queries < 6 && one_in(3) ? 1500 : 270), page_size);
         r.head_size = one_in(3) ? between(1, 40) : ONE_OF(16, 32, 64, 80);
         r.value_size = one_in(3) ? between(1, 40) : r.head_size;
-        r.options = random_options();
+        r.options = random_options() | (n % 2 ? ROW_MAX : 0) | (n % 5 ? 0 : SCORE);
         Scene s;
         prepare(&s, r);
         if (!one_in(3)) use_pages(&s, page_size);
@@ -165,6 +167,7 @@ static void run_tokens(const Scene *s, int64_t batch, int64_t first, int64_t cou
     p->q = slice(slice(p->q, 0, batch, 1), 1, first, count),
     p->out = slice(slice(p->out, 0, batch, 1), 1, first, count);
     p->lse = slice(slice(p->lse, 0, batch, 1), 2, first, count);
+    if (s->row_max.type) part.row_max = slice(slice(s->row_max, 0, batch, 1), 2, first, count);
     if (p->alibi.rank == 2) p->alibi = slice(p->alibi, 0, batch, 1);
     int64_t keys = s->recipe.keys - s->recipe.queries + first + count;
     if (p->page_table.type) {
@@ -176,14 +179,26 @@ static void run_tokens(const Scene *s, int64_t batch, int64_t first, int64_t cou
     run_forward(&part, (exa_context){.threads = between(1, 3)});
 }
 
+// It reads neither the sequence nor the query, which count differently in run_tokens.
+static void use_function_of_keys(Scene *s) {
+    Function *f = &s->function;
+    start_function(f);
+    exa_tensor table = TENSOR(EXA_FLOAT32, DENSE, 1, s->recipe.heads, s->recipe.keys);
+    fill_uniform(&table, -2, 2);
+    int32_t x = INPUT(f, SCORE);
+    BINARY(f, ADD, x, UNARY(f, COS, BINARY(f, MULTIPLY, x, add_lookup(f, table, false, INPUT(f, KEY)))));
+    s->problem.score = &f->score;
+}
+
 static void test_batch_invariance(void) {
-    static const uint32_t options[] = {0, WINDOW, ALIBI | SINKS | SOFTCAP};
+    static const uint32_t options[] = {0, WINDOW, ALIBI | SINKS | SOFTCAP, ROW_MAX};
     for (size_t n = 0; n < 2 * COUNT(options); n++) {
         Scene s;
         prepare(&s, (Recipe){n % 2 ? EXA_BFLOAT16 : EXA_FLOAT32, 2, 6, 2, 150, 1200, 32, 24,
                              options[n / 2] | CAUSAL | FLOAT32_RESULTS});
         s.problem.batch_invariant = 1;
-        uint64_t prefilled = run_and_hash(&s, 2);
+        if (s.row_max.type) use_function_of_keys(&s);
+        uint64_t prefilled = run_and_hash_forward(&s, 2);
         for (int paged = 0; paged < 2; paged++) {
             if (paged) use_pages(&s, ONE_OF(1, 16, 50));
             poison_outputs(&s);
@@ -192,8 +207,8 @@ static void test_batch_invariance(void) {
                     count = min64(ONE_OF(1, 1, 1, 2, 5, 40), 150 - first);
                     run_tokens(&s, b, first, count);
                 }
-            EXPECT(31 * hash_elements(&s.problem.out) + hash_elements(&s.problem.lse) == prefilled);
-            EXPECT(run_and_hash(&s, 3) == prefilled);
+            EXPECT(hash_outputs(&s) == prefilled);
+            EXPECT(run_and_hash_forward(&s, 3) == prefilled);
         }
         free_all_memory();
     }

@@ -50,6 +50,10 @@ static const Recipe recipes[] = {
     {EXA_FLOAT16, 3, 2, 2, 400, 400, 16, 16, BLOCK_MASK | ALIBI | KV_LENGTHS | FLOAT32_RESULTS},
     {EXA_BFLOAT16, 1, 20, 1, 60, 500, 32, 32, KEY_INDICES | SINKS | FLOAT32_RESULTS},
     {EXA_FLOAT32, 2, 4, 2, 1, 6000, 64, 64, KEY_INDICES},
+    {EXA_FLOAT32, 2, 3, 1, 500, 400, 16, 16, SCORE | ROW_MAX | CAUSAL},
+    {EXA_BFLOAT16, 3, 2, 2, 700, 700, 16, 16, SCORE | PACKED | BIAS},
+    {EXA_FLOAT32, 1, 4, 1, 900, 200, 16, 16, SCORE | DROPOUT},
+    {EXA_FLOAT32, 1, 4, 2, 40, 300, 16, 16, SCORE | KEY_INDICES},
 };
 
 static void test_own_threads_start_only_when_needed(void) {

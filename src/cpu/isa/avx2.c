@@ -9,6 +9,7 @@ enum { PAIRED = 0, DEPTH_STEP = 1 };
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats square_roots(Floats a) { return _mm256_sqrt_ps(a); }
 INLINE Floats from_float16(Halves a) { return _mm256_cvtph_ps((__m128i)a); }
 INLINE Halves to_float16(Floats a) { return (Halves)_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Halves load_bytes_as_halves(const void *from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from)); }

@@ -11,6 +11,7 @@ enum { LANES = 16, REGISTER_ROWS = 6, REGISTER_VECTORS = 4, PANEL_ROWS = 64, BLO
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE Floats square_roots(Floats a) { return _mm512_sqrt_ps(a); }
 INLINE Floats from_float16(Halves a) { return _mm512_cvtph_ps((__m256i)a); }
 INLINE Halves to_float16(Floats a) { return (Halves)_mm512_maskz_cvtps_ph(0xFFFF, a, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Halves load_bytes_as_halves(const void *from) { return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }

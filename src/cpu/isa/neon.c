@@ -10,6 +10,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 // NEON's own maximum treats a NaN alike on both sides.
 INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE Floats square_roots(Floats a) { return vsqrtq_f32(a); }
 INLINE Floats from_float16(Halves a) { return vcvt_f32_f16(vreinterpret_f16_u16(a)); }
 INLINE Halves to_float16(Floats a) { return vreinterpret_u16_f16(vcvt_f16_f32(a)); }
 INLINE Floats load_bfloat16(const void *from) { return (Floats)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16); }

@@ -1,4 +1,6 @@
 // The kernels without intrinsics, for any CPU. The compiler maps four lanes to whatever vector unit is always there.
+#include <math.h>
+
 enum { LANES = 4, REGISTER_ROWS = 4, REGISTER_VECTORS = 2, PANEL_ROWS = 32, BLOCK_KEYS = 128 };
 enum { PAIRED = 0, DEPTH_STEP = 1 };
 
@@ -7,6 +9,7 @@ enum { PAIRED = 0, DEPTH_STEP = 1 };
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE Floats square_roots(Floats a) { return (Floats){sqrtf(a[0]), sqrtf(a[1]), sqrtf(a[2]), sqrtf(a[3])}; }
 
 // A float16's exponent is biased by 112 less than a float's, and its fraction has 13 bits fewer.
 #define REBIAS (112U << 23)

@@ -5,6 +5,7 @@
 
 #include "cpu/kernel/recount.h"
 #include "cpu/kernel/rest.h"
+#include "cpu/kernel/table_gradients.h"
 #include "cpu/readers.h"
 
 // No score exceeds its own LSE. But one computed elsewhere may lie far below a huge score by rounding alone.
@@ -27,6 +28,7 @@ typedef struct {
     float *dk, *dv;  // this task's share for the block
     float *finite_k; // a copy of the block's keys, if they have a NaN or an infinity
     float *out;
+    Subtotals *subtotals; // if a table has a gradient
 } BackwardScratch;
 
 static BackwardScratch take_backward_scratch(const Job *job, Arena *arena) {
@@ -37,6 +39,7 @@ static BackwardScratch take_backward_scratch(const Job *job, Arena *arena) {
     scratch.dv = take_block_rows(arena, p->value_size);
     scratch.finite_k = take_block_rows(arena, p->head_size);
     scratch.out = take_transposed(arena, p->value_size);
+    scratch.subtotals = take(arena, trains_tables(p), sizeof(Subtotals));
     for (int32_t i = 0; i < job->task_panels; i++) {
         BackwardPanel measured, *state = scratch.states ? &scratch.states[i] : &measured;
         state->panel = scratch.states ? &scratch.walk.panels[i] : NULL;
@@ -131,10 +134,18 @@ static void differentiate_tile(const Problem *p, const BackwardPanel *state, con
     else weigh_gradients(state, tile, false);
 }
 
+// Turns the gradients of a score function's results into those of its operands, and of the bias.
+static void apply_slopes(const Panel *panel, Tile *tile) {
+    if (!tile->has_slopes) return;
+    FOR_TILE(panel, tile) store(tile->gradients + at, chained(load(tile->gradients + at), load(tile->slopes + at)));
+}
+
 static void accumulate_tile(const Problem *p, const BackwardPanel *state, const BackwardScratch *scratch) {
     const Panel *panel = state->panel;
     const KeyBlock *block = &scratch->walk.block;
     Tile *tile = scratch->walk.tile;
+    if (trains_tables(p)) add_table_gradients(p, panel, tile, scratch->subtotals);
+    apply_slopes(panel, tile);
     if (p->dropout_threshold) multiply_elements(panel, tile, tile->scores, tile->dropout_factors);
     if (p->softcap != 0) multiply_elements(panel, tile, tile->gradients, tile->cap_derivatives);
     settle(panel->backlog);
@@ -258,6 +269,7 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
     Walk *walk = &scratch.walk;
     start_walk(job, index, walk);
     Semaphore semaphore = semaphore_of(job, &walk->task);
+    if (trains_tables(p)) open_subtotals(scratch.subtotals);
     open_products(walk->backlog);
     for (int32_t i = 0; i < walk->task.panels; i++) recount_panel(job, walk, &walk->panels[i]);
 
@@ -289,6 +301,7 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
     }
     pass_all_keys(&semaphore);
     close_products(walk->backlog);
+    if (trains_tables(p)) close_subtotals(p->score, scratch.subtotals);
     for (int32_t i = 0; i < walk->task.panels && !is_interrupted(job); i++)
         finish_backward_panel(job, &scratch.states[i], &scratch);
 }

@@ -61,6 +61,7 @@ static void add_panel_to_region(const Job *job, BackwardScratch *scratch, const 
         if (!panel->started) load_backward_panel(p, scratch->states, scratch);
         load_block(walk);
         differentiate_tile(p, scratch->states, &walk->block, walk->tile);
+        apply_slopes(panel, walk->tile);
         add_tile_to_region(p, panel, walk->tile, region);
     }
 }

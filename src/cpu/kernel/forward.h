@@ -8,6 +8,7 @@
 
 typedef struct {
     Softmax rows;
+    float largest[PANEL_ROWS]; // of the keys' scores; the softmax's maximum counts the sink too
     Fold fold;
     Panel *panel;
     float *out; // laid out like the panel's queries, and not yet divided by the row sums
@@ -35,6 +36,7 @@ static void start_forward_panel(const Walk *walk, ForwardPanel *state) {
     load_queries(p, panel, walk->staging);
     clear_floats(state->out, (int64_t)narrow_pitch(p->value_size) * (panel->narrow ? panel->rows : PANEL_ROWS));
     start_softmax(&state->rows, panel, walk->task.split == 0 ? &p->sinks : &(View){0});
+    for (int32_t row = 0; row < PANEL_ROWS; row++) state->largest[row] = -INFINITY;
 }
 
 static void add_values(Walk *walk, ForwardPanel *state, float *factors) {
@@ -53,13 +55,14 @@ static void attend_tile(Walk *walk, ForwardPanel *state) {
     const Panel *panel = state->panel;
     Tile *tile = walk->tile;
     _Alignas(CACHE_LINE) float row_max[PANEL_ROWS], factors[PANEL_ROWS];
-    memcpy(row_max, state->rows.row_max, sizeof row_max);
     if (panel->narrow) {
         decode_scores(walk);
-        apply_options(p, panel, &walk->block, tile, row_max);
+        apply_options(p, panel, &walk->block, tile, state->largest);
     } else {
-        score_tile(p, panel, &walk->block, tile, row_max);
+        score_tile(p, panel, &walk->block, tile, state->largest);
     }
+    for (int32_t row = 0; row < panel->rows; row += LANES)
+        store(row_max + row, larger(load(state->largest + row), load(state->rows.row_max + row)));
     weigh_scores(&state->rows, panel, tile, row_max, factors);
     if (p->dropout_threshold) {
         draw_dropout(p, panel, tile, 1); // the gain comes last, so that a row's top weight is not rounded
@@ -79,8 +82,8 @@ static void finish_forward_panel(const Job *job, const Walk *walk, ForwardPanel 
     if (!panel->narrow) transpose(state->out, PANEL_ROWS, p->value_size, panel->rows, sums, pitch);
     for (int32_t head = 0, row = 0; head < panel->heads; head++, row += panel->tokens) {
         Results results = {
-            panel->batch, panel->head + head,        panel->first_token,       panel->tokens, sums + row * pitch,
-            pitch,        state->rows.row_max + row, state->rows.row_sum + row};
+            panel->batch, panel->head + head,        panel->first_token,        panel->tokens,       sums + row * pitch,
+            pitch,        state->rows.row_max + row, state->rows.row_sum + row, state->largest + row};
         if (job->cuts[panel->batch].splits > 1) write_partials(job, &walk->task, &results);
         else write_output(p, &results);
     }

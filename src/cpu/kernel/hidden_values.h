@@ -7,7 +7,7 @@
 #include "cpu/kernel/walk.h"
 
 static bool may_hide(const Problem *p, const Panel *panel, const Tile *tile) {
-    return is_edge(panel, tile) || tile->mixed || present(&p->bias);
+    return is_edge(panel, tile) || tile->mixed || present(&p->bias) || p->score;
 }
 
 // Pairs reach past a tile's keys with weights of 0, so they hide some in any tile.
@@ -37,9 +37,9 @@ static void add_spoiled_values(const Walk *walk, const Panel *panel, float *out)
                 load_keys(p, &walk->task, value_source(p), loaded_head = kv_head, (Range){key, key + 1}, walk->staging);
                 finite = all_finite_floats(walk->staging, narrow_pitch(p->value_size));
             }
-            if (finite ||
-                !is_seen(pair_at(&r, head, panel->first_row + panel->token_of[row], key_at(panel->list, key))))
-                continue;
+            if (finite) continue;
+            Pair pair = pair_at(&r, head, panel->first_row + panel->token_of[row], key_at(panel->list, key));
+            if (!is_wanted_and_seen(&r, pair, is_seen(pair))) continue;
             for (int64_t column = 0; column < p->value_size; column++)
                 if (!isfinite(walk->staging[column])) out[row * down + column * across] += walk->staging[column];
         }

@@ -21,6 +21,7 @@ typedef struct {
     const int32_t *list; // its task's
     int32_t batch, head;
     int32_t first_row, first_token; // within the sequence, and within q
+    int32_t k_start;                // its sequence's
     int32_t heads, tokens, rows;
     int64_t position; // of the first token, among the keys
     bool narrow;
@@ -57,7 +58,7 @@ static void place_heads(const Problem *p, Panel *panel) {
 }
 
 static void place_panel(const Problem *p, const Sequence *s, int32_t batch, PanelPlace place, Panel *panel) {
-    panel->batch = batch, panel->head = place.heads.begin;
+    panel->batch = batch, panel->head = place.heads.begin, panel->k_start = s->k_start;
     panel->first_row = place.rows.begin, panel->first_token = s->q_start + place.rows.begin;
     panel->heads = length_of(place.heads), panel->tokens = length_of(place.rows);
     panel->rows = panel->heads * panel->tokens;

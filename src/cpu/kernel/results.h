@@ -11,7 +11,7 @@ typedef struct {
     int32_t batch, head, first_token, count;
     float *sums; // not yet divided by the row sums
     int64_t pitch;
-    const float *row_max, *row_sum;
+    const float *row_max, *row_sum, *largest; // the last without the sink
 } Results;
 
 static void write_output(const Problem *p, const Results *r) {
@@ -28,6 +28,8 @@ static void write_output(const Problem *p, const Results *r) {
             }
         if (present(&p->lse))
             *float_at(&p->lse, r->batch, r->head, r->first_token + row) = r->row_max[row] + logf(total);
+        if (present(&p->row_max))
+            *float_at(&p->row_max, r->batch, r->head, r->first_token + row) = isnan(total) ? NAN : r->largest[row];
     }
     store_rows(matrix_at(&p->out, r->batch, r->head, r->first_token, 0), r->count, p->value_size, r->sums, r->pitch);
     if (present(&p->out_rest))
@@ -49,6 +51,7 @@ static void write_partials(const Job *job, const Task *task, const Results *r) {
     for (int32_t row = 0; row < r->count; row++) {
         float *partial = partial_at(job, task->batch, task->sequence.queries, r->head, first_row + row, task->split);
         partial[PARTIAL_MAX] = r->row_max[row], partial[PARTIAL_SUM] = r->row_sum[row];
+        partial[PARTIAL_LARGEST] = r->largest[row];
         memcpy(partial + PARTIAL_VALUES, r->sums + row * r->pitch,
                (size_t)narrow_pitch(job->problem.value_size) * sizeof(float));
     }
@@ -69,15 +72,25 @@ static void combine_row(const Problem *p, const float *partials, int32_t splits,
     }
 }
 
+static float largest_of_splits(const Problem *p, const float *partials, int32_t splits) {
+    float largest = -INFINITY;
+    for (int64_t split = 0; split < splits; split++)
+        if (partials[split * partial_floats(p) + PARTIAL_LARGEST] > largest)
+            largest = partials[split * partial_floats(p) + PARTIAL_LARGEST];
+    return largest;
+}
+
 static void combine_head(const Job *job, int64_t index, float *staging) {
     const Problem *p = &job->problem;
     Combine combine = exa_await_combine(job, index);
     Sequence s = sequence_at(p, combine.batch);
     for (int32_t row = 0; row < s.queries && !is_interrupted(job); row++) {
-        float peak = 0, total = 0;
-        combine_row(p, partial_at(job, combine.batch, s.queries, combine.head, row, 0), job->cuts[combine.batch].splits,
-                    staging, &peak, &total);
-        write_output(p, &(Results){combine.batch, combine.head, s.q_start + row, 1, staging, 0, &peak, &total});
+        const float *partials = partial_at(job, combine.batch, s.queries, combine.head, row, 0);
+        int32_t splits = job->cuts[combine.batch].splits;
+        float peak = 0, total = 0, largest = largest_of_splits(p, partials, splits);
+        combine_row(p, partials, splits, staging, &peak, &total);
+        write_output(p,
+                     &(Results){combine.batch, combine.head, s.q_start + row, 1, staging, 0, &peak, &total, &largest});
     }
 }
 

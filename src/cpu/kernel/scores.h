@@ -7,7 +7,7 @@
 
 #include "core/visible.h"
 #include "cpu/kernel/block.h"
-#include "cpu/kernel/functions.h"
+#include "cpu/kernel/interpreter.h"
 
 enum { TILE_FLOATS = BLOCK_KEYS * PANEL_ROWS, BLOCK_WORDS = BLOCK_KEYS / 32, BIAS_PITCH = BLOCK_KEYS + LINE_FLOATS };
 
@@ -24,7 +24,19 @@ typedef struct {
     uint32_t mask_words[BLOCK_WORDS][PANEL_ROWS]; // from the start of the block
     Range keys;
     bool mixed; // the mask words apply
+    // Only a score function has these, and the first two only in the backward pass.
+    float *old_scores, *slopes, *rooms;
+    bool has_slopes; // they are not all 1
 } Tile;
+
+static Tile *take_tile(const Problem *p, Arena *arena) {
+    Tile *tile = take(arena, 1, sizeof(Tile));
+    int64_t differentiates = p->score && p->backward;
+    float *old_scores = take_floats(arena, differentiates, TILE_FLOATS);
+    float *slopes = take_floats(arena, differentiates, TILE_FLOATS), *rooms = take_rooms(p, arena);
+    if (tile) tile->old_scores = old_scores, tile->slopes = slopes, tile->rooms = rooms, tile->has_slopes = false;
+    return tile;
+}
 
 // Runs the statement after it for each vector of the tile, which holds `key` for the rows from `row` and lies at `at`.
 #define FOR_TILE(panel, tile)                                                                                          \
@@ -88,8 +100,9 @@ static void gather_bias(const View *bias, const Panel *panel, int32_t head, Rang
         *to++ = number_at(bias, row + panel->list[pick] * bias->stride[COLUMN]);
 }
 
-// Returns whether any of the bias is above -inf.
-static bool read_bias(const View *bias, const Panel *panel, Tile *tile) {
+// Returns false if all of the bias is -inf, unless a score function may bring those keys back.
+static bool read_bias(const Problem *p, const Panel *panel, Tile *tile) {
+    const View *bias = &p->bias;
     bool one_row = panel->heads == 1 && !bias->stride[ROW];
     int32_t keys = length_of(tile->keys), tokens = one_row ? 1 : panel->tokens, rows = tokens * panel->heads;
     for (int32_t head = 0; head < panel->heads; head++) {
@@ -97,7 +110,7 @@ static bool read_bias(const View *bias, const Panel *panel, Tile *tile) {
         if (panel->list) gather_bias(bias, panel, head, tile->keys, to);
         else load_rows(panel_matrix(panel, bias, head, tile->keys.begin), tokens, keys, to, BIAS_PITCH);
     }
-    Ints shown = {0};
+    Ints shown = {p->score != NULL};
     for (int32_t key = 0; key < keys && !any_lane(shown); key += LANES)
         for (int64_t row = 0; row < rows; row++)
             shown |= (load(tile->bias_rows + row * BIAS_PITCH + key) != -INFINITY) & (lane_numbers() < keys - key);
@@ -112,7 +125,7 @@ static bool find_tile(const Problem *p, const Panel *panel, const KeyBlock *bloc
     tile->mixed = false;
     if (!is_empty(tile->keys) && present(&p->tile_mask.tiles))
         (panel->list ? gather_mask : read_mask)(&p->tile_mask, panel, tile);
-    return !is_empty(tile->keys) && (!present(&p->bias) || read_bias(&p->bias, panel, tile));
+    return !is_empty(tile->keys) && (!present(&p->bias) || read_bias(p, panel, tile));
 }
 
 static void cap_scores(float cap, const Panel *panel, Tile *tile) {
@@ -141,6 +154,28 @@ static void add_bias(const Panel *panel, Tile *tile) {
         Floats bias = load(tile->bias + at);
         store(tile->scores + at, choose(bias == -INFINITY, bias, load(tile->scores + at) + bias));
     }
+}
+
+static bool is_all_ones(const Panel *panel, Lines x) {
+    Ints others = {x.pitch != 0};
+    FOR_LINES(panel, 1) others |= (vector_of(x, line, row) != 1) & (lane_numbers() < (int32_t)(rows - row));
+    return !any_lane(others);
+}
+
+static void apply_function(const Problem *p, const Panel *panel, Tile *tile) {
+    Chunk chunk = {.score = p->score, .panel = panel, .rooms = tile->rooms};
+    FOR_CHUNKS(chunk, tile->keys, at) {
+        float *scores = tile->scores + at;
+        if (p->score->gradient_count) copy_lines(&chunk, lines_in(scores, true), tile->old_scores + at);
+        Lines slopes = interpret(&chunk, p->backward ? p->score->sloped : p->score->value, scores, scores);
+        if (at == 0) tile->has_slopes = p->backward && !is_all_ones(panel, slopes);
+        if (tile->has_slopes) copy_lines(&chunk, slopes, tile->slopes + at);
+    }
+}
+
+// A score without a gradient passes none on, whatever the function's derivative is there.
+INLINE Floats chained(Floats gradient, Floats derivative) {
+    return choose(gradient != 0, gradient * derivative, splat(0));
 }
 
 // Hidden scores are replaced, not lowered, so that no NaN survives.
@@ -184,6 +219,7 @@ static void apply_options(const Problem *p, const Panel *panel, const KeyBlock *
     if (p->softcap != 0) cap_scores(p->softcap, panel, tile);
     if (present(&p->alibi)) add_alibi(panel, tile);
     if (present(&p->bias)) add_bias(panel, tile);
+    if (p->score) apply_function(p, panel, tile);
     if (is_edge(panel, tile)) apply_ranges(panel, tile);
     if (tile->mixed) apply_mask(panel, tile);
     if (block->any_missing) hide_missing_keys(panel, block, tile);
@@ -193,7 +229,8 @@ static void apply_options(const Problem *p, const Panel *panel, const KeyBlock *
 // The scores of a loaded block, and their row maxima as above.
 static void score_tile(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float *row_max) {
     bool hides = is_edge(panel, tile) || tile->mixed || block->any_missing;
-    bool plain = !panel->narrow && !hides && p->softcap == 0 && !present(&p->alibi) && !present(&p->bias);
+    bool changes = p->softcap != 0 || present(&p->alibi) || present(&p->bias) || p->score;
+    bool plain = !panel->narrow && !hides && !changes;
     KeyRows keys = rows_for(tile->keys, block->k, p->head_size);
     if (panel->narrow) dot_keys_narrow(panel, keys, tile->scores);
     else dot_keys(panel, keys, panel->q, rest_of_scale(p->scale), tile->scores, plain ? row_max : NULL);

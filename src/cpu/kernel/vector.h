@@ -31,6 +31,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 // Both return b if either is NaN.
 INLINE Floats larger(Floats a, Floats b);
 INLINE Floats smaller(Floats a, Floats b);
+INLINE Floats square_roots(Floats a);
 INLINE Floats from_float16(Halves a);
 INLINE Halves to_float16(Floats a);
 // These three read LANES elements. The bytes are signed.

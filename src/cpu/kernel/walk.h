@@ -20,7 +20,7 @@ typedef struct {
 static Walk take_walk(const Job *job, Arena *arena) {
     const Problem *p = &job->problem;
     Walk walk = {.problem = p, .panels = take(arena, job->task_panels, sizeof(Panel))};
-    walk.tile = take(arena, 1, sizeof(Tile));
+    walk.tile = take_tile(p, arena);
     walk.ahead = take(arena, 1, sizeof(Lookahead));
     if (walk.ahead) forget_spans(walk.ahead);
     walk.backlog = take(arena, 1, sizeof(Backlog));
