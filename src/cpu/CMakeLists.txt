@@ -6,7 +6,7 @@ endfunction()
 
 target_sources(exattn_objects PRIVATE
   append.c backend.c block_mask.c cut.c dispatch.c convert.c lists.c merge.c plan.c pool.c quantize.c rescue.c
-  schedule.c row_passes.c system.c tangents.c threads.c)
+  schedule.c row_passes.c system.c threads.c)
 add_instruction_set(plain)
 
 # The compiler knows its target, which need not be this machine's.

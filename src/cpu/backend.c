@@ -10,7 +10,6 @@
 #include "explain/cpu.h"
 
 static exa_status size_workspace(const Problem *p, const exa_context *context, size_t *bytes) {
-    if (p->tangents) return exa_size_cpu_tangents(p, context, bytes);
     Job job;
     TRY(exa_plan_job(p, context, NULL, &job));
     *bytes = (size_t)job.workspace_bytes;
@@ -34,7 +33,6 @@ static void run_backward(const Job *job, const exa_context *context, int64_t tas
 }
 
 static exa_status attend(const Problem *p, const exa_context *context) {
-    if (p->tangents) return exa_run_cpu_tangents(p, context);
     Job job;
     atomic_bool left_work = false, lost_gradients = false;
     TRY(exa_plan_job(p, context, context->workspace, &job));
@@ -43,6 +41,7 @@ static exa_status attend(const Problem *p, const exa_context *context) {
     exa_clear_unused_rows(&job, context);
     int64_t items = exa_cut_sequences(&job);
     if (p->backward) run_backward(&job, context, items);
+    else if (p->tangents) exa_for_each(context, job.workers, items, job.kernels->forward_tangent_task, &job);
     else exa_for_each_at_home(context, job.workers, items, count_tasks(&job), job.kernels->forward_item, &job);
     return left_work ? exa_fail(EXA_INTERRUPTED, "interrupt was set, so the outputs are unfinished") : EXA_OK;
 }

@@ -6,7 +6,6 @@
 
 #include "core/problem.h"
 #include "cpu/matrix.h"
-#include "cpu/tangents.h"
 #include "cpu/threads.h"
 
 typedef struct Job Job;
@@ -18,13 +17,12 @@ typedef struct {
     int32_t panel_rows, block_keys;
     int32_t operations_per_cycle;             // of a typical core at its best
     int64_t (*scratch_bytes)(const Job *job); // of one worker
-    // The argument of these three is a Job.
-    ItemFunction *forward_item, *backward_task, *bias_gradient_region;
+    // The argument of these four is a Job.
+    ItemFunction *forward_item, *forward_tangent_task, *backward_task, *bias_gradient_region;
     int64_t (*count_bias_regions)(const Problem *problem);
     // Copies between any floating type at any strides and rows of floats. Those rows have room for whole cache lines.
     void (*load_rows)(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch);
     void (*store_rows)(Matrix to, int32_t rows, int32_t columns, const float *from, int64_t pitch);
-    TangentKernels tangents;
 } Kernels;
 
 struct Job {

@@ -20,6 +20,7 @@ static int32_t choose_task_panels(const Problem *p, int32_t panel_rows, int32_t 
     double per_thread = count_rows(p) / (p->backward ? BACKWARD_THREADS : threads);
     double rows = fmax(per_thread / TASKS_PER_THREAD, fmin(per_thread, MIN_TASK_ROWS));
     double fitting = TASK_FLOATS / ((double)p->head_size + p->value_size + (p->head_size == 0)) / (1 + p->backward);
+    if (p->tangents) fitting /= 2;
     if (is_indexed(p)) rows = fmin(rows, (double)round_up(group_size(p), panel_rows));
     return max32((int32_t)fmin(fmin(rows, fitting), MAX_TASK_ROWS) / panel_rows, 1);
 }
@@ -75,6 +76,7 @@ static void take_table_sums(Problem *p, Arena *arena) {
 
 exa_status exa_plan_job(const Problem *p, const exa_context *context, void *workspace, Job *job) {
     *job = (Job){.problem = *p};
+    job->problem.batch_invariant |= p->tangents && !p->backward; // forward mode has no narrow products or splits
     int32_t threads = 0;
     TRY(exa_choose_kernels_for(p, &job->kernels));
     TRY(exa_thread_limit(context, &threads));
@@ -82,7 +84,7 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
     // A panel costs the same however few of its first lanes are in use.
     double rows = fmax(count_rows(p), (double)p->batch * p->heads * LINE_FLOATS);
     double multiply_adds = rows * ((double)longest_walk(p) + LINE_FLOATS) * ((double)p->head_size + p->value_size);
-    threads = exa_workers_for_arithmetic(threads, multiply_adds * (p->backward ? 2.5 : 1));
+    threads = exa_workers_for_arithmetic(threads, multiply_adds * (p->backward ? 2.5 : 1) * (p->tangents ? 2.5 : 1));
     job->task_panels = choose_task_panels(p, job->kernels->panel_rows, threads);
     job->workers = may_split(job) ? threads : clamp(most_tasks(job), 1, threads);
     job->scratch_bytes = job->kernels->scratch_bytes(job);

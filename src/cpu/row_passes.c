@@ -49,6 +49,11 @@ static void clear_gap(const void *argument, int64_t item, int32_t worker) {
         clear_rows(&p->dq, batch, head, gap.queries, p->head_size);
         return;
     }
+    if (p->tangents) {
+        clear_rows(&p->tangents->out, batch, head, gap.queries, p->value_size);
+        clear_rows(&p->tangents->lse, batch, head, gap.queries, 1);
+        return;
+    }
     clear_rows(&p->out, batch, head, gap.queries, p->value_size);
     if (present(&p->out_rest)) clear_rows(&p->out_rest, batch, head, gap.queries, p->value_size);
     for (int32_t row = gap.queries.begin; row < gap.queries.end; row++) {

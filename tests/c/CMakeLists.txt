@@ -4,7 +4,8 @@ target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC exattn_static Threads::Threads m)
 if(EXATTN_SANITIZE) # the float64 reference would take most of the time, and is not what is being checked
-    set_property(SOURCE function.c reference.c tensors.c PROPERTY COMPILE_OPTIONS -O3 -fno-sanitize=all)
+    set_property(SOURCE function.c reference.c tangent_reference.c tensors.c
+        PROPERTY COMPILE_OPTIONS -O3 -fno-sanitize=all)
 endif()
 
 if(EXATTN_X86 AND LINUX)
@@ -52,6 +53,7 @@ endforeach()
 foreach(name attention hidden_values score serving tangents threads)
     add_test_on(${name} ${instruction_sets} ${paired_sets})
 endforeach()
+target_sources(test_tangents PRIVATE tangent_reference.c)
 
 add_subdirectory(../fuzz ../fuzz)
 

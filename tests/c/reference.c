@@ -91,6 +91,11 @@ static bool is_visible(const Head *h, int64_t i, int64_t j) {
     return !h->scene->mask.type || get(&h->scene->mask, AT(h->batch, h->head, token, j)) != 0;
 }
 
+void find_visible_keys(const Scene *s, int64_t batch, int64_t head, int64_t i, bool *visible) {
+    Head h = {s, NULL, batch, head, offset_of(s, batch), .queries = query_rows(s, batch), .keys = key_rows(s, batch)};
+    for (int64_t j = 0; j < h.keys.count; j++) visible[j] = is_visible(&h, i, j);
+}
+
 static double dropout_gain(const Head *h, int64_t i, int64_t j) {
     const exa_problem *p = &h->scene->problem;
     if (p->dropout == 0) return 1;

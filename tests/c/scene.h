@@ -84,6 +84,8 @@ const exa_tensor *output_of(const Scene *s, int32_t n);
 void poison_outputs(const Scene *s);
 bool outputs_are_poisoned(const Scene *s);
 
+// For each key of the sequence, whether the windows, key ranges and masks show it to row i.
+void find_visible_keys(const Scene *s, int64_t batch, int64_t head, int64_t i, bool *visible);
 // After both passes: compares every output with float64.
 void expect_reference(const Scene *s);
 void expect_forward_reference(const Scene *s);

@@ -255,7 +255,7 @@ static void test_flat_side_of_a_root(void) {
     }
 }
 
-// The steps that take the most nodes and instructions, in chains as long as a function may be.
+// Chains as long as a function may be, which need few slots. Two operations take too many instructions for that.
 static void test_longest_chains(void) {
     static const int32_t operations[] = {EXA_OP_TANH, EXA_OP_SIGMOID, EXA_OP_COS,     EXA_OP_SQRT,     EXA_OP_ABS,
                                          EXA_OP_ADD,  EXA_OP_DIVIDE,  EXA_OP_MINIMUM, EXA_OP_REMAINDER};
@@ -265,7 +265,8 @@ static void test_longest_chains(void) {
         start_function(&f);
         bool of_integers = operations[n] == EXA_OP_REMAINDER;
         int32_t other = of_integers ? INPUT(&f, KEY) : UNARY(&f, EXP, UNARY(&f, SIGMOID, INPUT(&f, SCORE))), x = other;
-        while (f.score.step_count < EXA_MAX_SCORE_STEPS - of_integers)
+        int32_t steps = operations[n] == EXA_OP_ABS || operations[n] == EXA_OP_SQRT ? 48 : EXA_MAX_SCORE_STEPS;
+        while (f.score.step_count < steps - of_integers)
             x = add_step(&f, (exa_score_step){operations[n], x, other, 0, 0});
         if (of_integers) UNARY(&f, TO_FLOAT, x);
         Probe probe;

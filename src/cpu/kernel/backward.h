@@ -22,14 +22,24 @@ typedef struct {
     float *q_rows, *d_out_rows; // arranged for the sums over rows
 } BackwardPanel;
 
+typedef struct BackwardTangents BackwardTangents;
+
 typedef struct {
     Walk walk;
     BackwardPanel *states;
     float *dk, *dv;  // this task's share for the block
     float *finite_k; // a copy of the block's keys, if they have a NaN or an infinity
     float *out;
-    Subtotals *subtotals; // if a table has a gradient
+    Subtotals *subtotals;       // if a table has a gradient
+    BackwardTangents *tangents; // only for second derivatives
 } BackwardScratch;
+
+// What second derivatives add to the pass; see tangent_backward.h.
+static BackwardTangents *take_backward_tangents(const Job *job, Arena *arena);
+static void load_tangent_panel(const Problem *p, const BackwardPanel *state, const BackwardScratch *scratch);
+static void load_tangent_block(const Problem *p, const BackwardScratch *scratch);
+static void differentiate_tile_again(const Problem *p, const BackwardPanel *state, const BackwardScratch *scratch);
+static void accumulate_tangent_tile(const Problem *p, const BackwardPanel *state, const BackwardScratch *scratch);
 
 static BackwardScratch take_backward_scratch(const Job *job, Arena *arena) {
     const Problem *p = &job->problem;
@@ -49,6 +59,7 @@ static BackwardScratch take_backward_scratch(const Job *job, Arena *arena) {
         state->dq = take_transposed(arena, p->head_size);
         state->fold.sums = longest_walk(p) > SEGMENT_TERMS ? take_transposed(arena, p->head_size) : NULL;
     }
+    if (p->tangents) scratch.tangents = take_backward_tangents(job, arena);
     return scratch;
 }
 
@@ -106,6 +117,7 @@ static void load_backward_panel(const Problem *p, BackwardPanel *state, const Ba
             state->deltas[row] -= *panel_float(panel, &p->d_lse, row);
         }
     }
+    if (p->tangents) load_tangent_panel(p, state, scratch);
 }
 
 INLINE void weigh_gradients(const BackwardPanel *state, Tile *tile, bool careful) {
@@ -176,6 +188,7 @@ static void start_backward_block(const Job *job, BackwardScratch *scratch) {
     const Problem *p = &job->problem;
     KeyBlock *block = &scratch->walk.block;
     load_block(&scratch->walk);
+    if (p->tangents) load_tangent_block(p, scratch);
     KeyRows k = rows_for(block->keys, block->k, p->head_size),
             copy = rows_for(block->keys, scratch->finite_k, k.columns);
     bool finite = all_finite(k.data, k.count, k.columns, k.pitch);
@@ -290,6 +303,10 @@ static void backward_task(const void *argument, int64_t index, int32_t worker) {
             start_backward_panel(p, &scratch.states[i], &scratch);
             expect_backward_rows(walk, &walk->panels[i]);
             differentiate_tile(p, &scratch.states[i], &walk->block, walk->tile);
+            if (p->tangents) {
+                differentiate_tile_again(p, &scratch.states[i], &scratch);
+                accumulate_tangent_tile(p, &scratch.states[i], &scratch);
+            }
             accumulate_tile(p, &scratch.states[i], &scratch);
         }
         settle(walk->backlog);

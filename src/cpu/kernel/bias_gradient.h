@@ -62,6 +62,10 @@ static void add_panel_to_region(const Job *job, BackwardScratch *scratch, const 
         load_block(walk);
         differentiate_tile(p, scratch->states, &walk->block, walk->tile);
         apply_slopes(panel, walk->tile);
+        if (p->tangents) {
+            load_tangent_block(p, scratch);
+            differentiate_tile_again(p, scratch->states, scratch);
+        }
         add_tile_to_region(p, panel, walk->tile, region);
     }
 }

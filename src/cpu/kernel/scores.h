@@ -100,9 +100,8 @@ static void gather_bias(const View *bias, const Panel *panel, int32_t head, Rang
         *to++ = number_at(bias, row + panel->list[pick] * bias->stride[COLUMN]);
 }
 
-// Returns false if all of the bias is -inf, unless a score function may bring those keys back.
-static bool read_bias(const Problem *p, const Panel *panel, Tile *tile) {
-    const View *bias = &p->bias;
+// Returns whether any of the bias is above -inf. If none is, the tile does not get it.
+static bool read_bias(const View *bias, const Panel *panel, Tile *tile) {
     bool one_row = panel->heads == 1 && !bias->stride[ROW];
     int32_t keys = length_of(tile->keys), tokens = one_row ? 1 : panel->tokens, rows = tokens * panel->heads;
     for (int32_t head = 0; head < panel->heads; head++) {
@@ -110,7 +109,7 @@ static bool read_bias(const Problem *p, const Panel *panel, Tile *tile) {
         if (panel->list) gather_bias(bias, panel, head, tile->keys, to);
         else load_rows(panel_matrix(panel, bias, head, tile->keys.begin), tokens, keys, to, BIAS_PITCH);
     }
-    Ints shown = {p->score != NULL};
+    Ints shown = {0};
     for (int32_t key = 0; key < keys && !any_lane(shown); key += LANES)
         for (int64_t row = 0; row < rows; row++)
             shown |= (load(tile->bias_rows + row * BIAS_PITCH + key) != -INFINITY) & (lane_numbers() < keys - key);
@@ -125,7 +124,11 @@ static bool find_tile(const Problem *p, const Panel *panel, const KeyBlock *bloc
     tile->mixed = false;
     if (!is_empty(tile->keys) && present(&p->tile_mask.tiles))
         (panel->list ? gather_mask : read_mask)(&p->tile_mask, panel, tile);
-    return !is_empty(tile->keys) && (!present(&p->bias) || read_bias(p, panel, tile));
+    if (is_empty(tile->keys)) return false;
+    if (!present(&p->bias) || read_bias(&p->bias, panel, tile)) return true;
+    if (!p->score) return false;
+    FOR_TILE(panel, tile) store(tile->bias + at, splat(-INFINITY)); // the function may bring these keys back
+    return true;
 }
 
 static void cap_scores(float cap, const Panel *panel, Tile *tile) {
