@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
 
 from exattn._frameworks.pytorch.score.reading import ARGUMENTS, Argument, Call, Record, describe, refusal
 
@@ -23,8 +25,7 @@ class Symbol:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        named = kwargs or {}
-        return _recordings_in([args, list(named.values())])[0].call(function, args, named)
+        return _recorded(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -114,6 +115,18 @@ def _recordings_in(value: Any) -> list["Recording"]:
     return [value._recording] if isinstance(value, Symbol) else []
 
 
+def _recorded(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    recordings = _recordings_in([args, list(kwargs.values())])
+    return recordings[0].call(function, args, kwargs) if recordings else function(*args, **kwargs)
+
+
+class _EveryCall(TorchFunctionMode):
+    """For torch.compile, which overlooks a symbol within a tuple of indices."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _recorded(function, args, kwargs or {})
+
+
 class Recording:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -122,7 +135,12 @@ class Recording:
         self.is_differentiated = torch.is_grad_enabled()
 
     def run(self, function: Callable[..., Any]) -> Record:
-        return self.record(function(*[Symbol(self, number) for number in range(ARGUMENTS)]))
+        symbols = [Symbol(self, number) for number in range(ARGUMENTS)]
+        if not is_dynamo_compiling():
+            return self.record(function(*symbols))
+        with _EveryCall():
+            result = function(*symbols)
+        return self.record(result)
 
     def record(self, result: Any) -> Record:
         found = self.argument(result)
