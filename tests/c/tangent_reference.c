@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef double complex Number;
 
@@ -86,7 +87,7 @@ static Number find_weights(const Head *h, const Number *q, int64_t i) {
         h->visible[j] &= !p->bias.type || get(&p->bias, AT(h->batch, h->head, h->queries.start + i, j)) != -INFINITY;
         if (h->visible[j]) h->weights[j] = score_of(h, q, i, j), largest = fmax(largest, creal(h->weights[j]));
     }
-    if (largest == -INFINITY) return 0;
+    if (sink == -INFINITY && !memchr(h->visible, true, (size_t)h->keys.count)) return 0;
     Number sum = exp(sink - largest);
     for (int64_t j = 0; j < h->keys.count; j++)
         if (h->visible[j]) h->weights[j] = cexp(h->weights[j] - largest), sum += h->weights[j];
