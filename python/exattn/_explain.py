@@ -1,13 +1,14 @@
 """How a call would run, and what it would compute and move."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from exattn import _native, _operators
 from exattn._frameworks.base import Array, Arrays
 from exattn._frameworks.outline import Outlines, TypeName, is_shape, outline_arguments
-from exattn._frameworks.registry import framework_of
+from exattn._frameworks.registry import framework_of, named_framework
 from exattn._problem import normalise
 
 _PREFIXES = ("n", "u", "m", "", "k", "M", "G", "T", "P", "E")
@@ -64,6 +65,12 @@ class Explanation:
         return "\n".join(lines)
 
 
+class _Shapes(Outlines):
+    def lower_score(self, function: Callable[..., Any], q: Array, **sizes: Any) -> tuple[list[int], list[Array]]:
+        """Score functions are written in PyTorch."""
+        return named_framework("torch").lower_score(function, q, **sizes)
+
+
 def explain(
     q: Array,
     k: Array,
@@ -89,7 +96,7 @@ def explain(
     arrays: Arrays
     if is_shape(q):
         q_type = TypeName.of("bfloat16" if dtype is None else dtype)
-        arrays = Outlines()
+        arrays = _Shapes()
         arguments = outline_arguments(arguments, q_type, q_type if kv_dtype is None else TypeName.of(kv_dtype))
     elif dtype is kv_dtype is None:
         arrays = framework_of(q, "q")

@@ -22,6 +22,9 @@ AXES = {
     "dk": ("batch", "key", "head", "column"),
     "dv": ("batch", "key", "head", "column"),
     "lse": ("batch", "head", "row"),
+    "row_max": ("batch", "head", "row"),
+    "t_out": ("batch", "row", "head", "column"),
+    "t_lse": ("batch", "head", "row"),
     "d_bias": ("batch", "head", "row", "key"),
     "d_sinks": ("head",),
     "mask": ("batch", "head", "row", "key"),
@@ -49,7 +52,7 @@ class Call:
         return {"q": self.q, "k": self.k, "v": self.v} | {n: self.options[n] for n in names}
 
 
-def _as_block_mask(call):
+def as_block_mask(call):
     mask, keys = call.options["mask"], -1 if call.q.ndim == 3 else call.k.shape[1]
     mask = mask[(None,) * (4 - mask.ndim)]
     return exattn.BlockMask.from_dense(mask.expand(-1, -1, call.q.shape[-3], keys))
@@ -61,7 +64,7 @@ def run(call):
 
     options = call.options | {"layout": call.layout, "deterministic": call.deterministic}
     if call.tiled:
-        options["mask"] = _as_block_mask(call)
+        options["mask"] = as_block_mask(call)
     inputs = {name: turned(t) if name in "qkv" else t for name, t in call.differentiable.items()}
     if call.buffers:
         buffers = {name: turned(t.fill_(torch.nan)) for name, t in call.buffers.items()}
@@ -166,7 +169,7 @@ def _complaint(name, result, expected):
     if result.shape != exact.shape:
         return f"{name} has shape {tuple(result.shape)}, not {tuple(exact.shape)}"
     step = rounding_step(result.dtype) * _largest(exact.nan_to_num(0, 0, 0))
-    times = 2 if name in ("out", "lse") else 3
+    times = 2 if name in ("out", "lse", "row_max") else 3
     bound = times * expected.plain_error + step + rounding_step(expected.output_type) * expected.delta_effect
     bound = bound + expected.allowance
     error = difference(result, exact)

@@ -21,6 +21,7 @@ def attention(q, k, v, *, cu_seqlens=None, **options):
     """(out, lse) in the type of q, k and v.
 
     `probe` is zero and has k's shape. Its gradient is k's, but with |q| and |scale|, so that no terms cancel.
+    With `largest`, each row's largest score takes the place of its LSE.
     """
     return _batched(q, k, v, **options) if cu_seqlens is None else _packed(q, k, v, cu_seqlens, **options)
 
@@ -54,7 +55,9 @@ def _batched(
     kv_lengths=None,
     dropout=0.0,
     seed=None,
+    score=None,
     probe=None,
+    largest=False,
     first_sequence=0,
 ):
     (batch, queries, heads, size), keys, dtype, device = q.shape, k.shape[1], q.dtype, q.device
@@ -99,6 +102,10 @@ def _batched(
         )
     if bias is not None:
         scores = scores + bias
+    if score is not None:
+        sequence = first_sequence + torch.arange(batch, device=device).view(-1, 1, 1, 1)
+        scores = score(scores, sequence, torch.arange(heads, device=device).view(-1, 1, 1), i, j).to(dtype)
+    unweighted = scores
     if key_indices is not None:
         named = times_named(key_indices, key_block, keys).repeat_interleave(heads // key_indices.shape[2], 1)
         scores, visible = scores + named.clamp(min=1).double().log().to(scores.dtype), visible & (named > 0)
@@ -112,7 +119,10 @@ def _batched(
         sequences = range(first_sequence, first_sequence + batch)
         weights = weights.where(dropout_model.kept(dropout, seed, sequences, range(heads), i, j), 0)
         weights = weights / (1 - dropout_model.rate(dropout))
-    return times(weights, v).transpose(1, 2), scores.logsumexp(-1).where(~empty[..., 0], -INF)
+    out = times(weights, v).transpose(1, 2)
+    if largest:
+        return out, torch.nn.functional.pad(unweighted.where(visible, -INF), (0, 1), value=-INF).amax(-1)
+    return out, scores.logsumexp(-1).where(~empty[..., 0], -INF)
 
 
 def _cut(tensor, *parts):

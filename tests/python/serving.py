@@ -155,8 +155,8 @@ class Request:
         arguments = self.arguments | changes
         for name in {"q", "k", "v", "q_scale", "k_scale", "v_scale", "out"} & set(arguments):
             arguments[name] = turned(arguments[name].fill_(torch.nan) if name == "out" else arguments[name])
-        out, lse = exattn.attention(**arguments, layout=self.case.layout, return_lse=True)
-        return {"out": turned(out), "lse": lse}
+        out, *rows = exattn.attention(**arguments, layout=self.case.layout, return_lse=True)
+        return {"out": turned(out)} | dict(zip(("lse", "row_max"), rows, strict=False))
 
     def _short_sum_allowances(self, out, lse):
         """From attention whose every score is raised by the error that it may have."""

@@ -1,6 +1,6 @@
 """PyTorch tensors. Plain eager calls go straight to C; all others go through the registered operators."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from exattn import _native, _operators
 from exattn._frameworks.base import Array, Framework, Problem
-from exattn._frameworks.pytorch import autograd, dispatch, kernels, meta, nodes, unscaled
+from exattn._frameworks.pytorch import autograd, dispatch, kernels, meta, nodes, score, unscaled
 from exattn._frameworks.pytorch.autocast import lowered, reading_type
 from exattn._frameworks.pytorch.schemas import APPENDED, ops
 
@@ -37,6 +37,9 @@ class PyTorch(Framework):
     def draw_seed(self, like: Tensor) -> Tensor:
         # Drawn on the device by an ordinary operator: checkpointing then repeats it, and a replayed graph draws anew.
         return torch.randint(2**63 - 1, (1,), device=like.device)
+
+    def lower_score(self, function: Callable[..., Any], q: Array, **sizes: Any) -> tuple[list[int], list[Array]]:
+        return (score.lower if isinstance(q, Tensor) else meta.lower_on_outlines)(function, q, **sizes)
 
     def attention(self, problem: Problem, return_lse: bool) -> tuple[Tensor, ...]:
         if _is_any_autocast_enabled():
