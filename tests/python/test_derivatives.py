@@ -120,6 +120,7 @@ def expect(call, direction):
         return forward_over_reverse(function, cast(inputs_of(call)), cast(direction), incoming)
 
     plain, exact = textbook(call.q.dtype), textbook(torch.float64)
+    assert all(x.isfinite().all() for x in plain.values()), "the bound would be infinite"
     return {name: Expected(x, largest_error(plain[name], x), 0.0, torch.float32) for name, x in exact.items()}
 
 
