@@ -1,6 +1,6 @@
 # Every build plans for GPUs, so that it can explain a call on one.
 include(../kernels/build.cmake)
-target_sources(exattn_objects PRIVATE backward.c choice.c chunks.c decoding.c plan.c refusals.c short.c staged_keys.c staging.c sweep.c ${kernel_table})
+target_sources(exattn_objects PRIVATE backward.c choice.c chunks.c decoding.c plan.c refusals.c score.c short.c staged_keys.c staging.c sweep.c ${kernel_table})
 if(NOT EXATTN_NVCC)
     target_sources(exattn_objects PRIVATE absent.c)
     return()

@@ -25,10 +25,17 @@ static exa_status encode_inputs(Arguments *a, const Variant *variant) {
     TRY(exa_encode_input(&a->q, &p->q, exa_query_shape(p, p->head_size), queries, narrow));
     TRY(exa_encode_input(&a->k, &p->k, exa_key_shape(p, p->head_size), keys, narrow));
     TRY(exa_encode_input(&a->v, &p->v, exa_key_shape(p, p->value_size), keys, narrow));
+    if (variant->kind >= JVP_KIND) {
+        const Tangents *t = &a->params.tangents;
+        TRY(exa_encode_tangent(&a->q, &t->q, exa_query_shape(p, p->head_size), queries));
+        TRY(exa_encode_tangent(&a->k, &t->k, exa_key_shape(p, p->head_size), keys));
+        TRY(exa_encode_tangent(&a->v, &t->v, exa_key_shape(p, p->value_size), keys));
+    }
     if (variant->kind == BIASED_KIND)
         return exa_encode_input(&a->bias, &p->bias, exa_query_shape(p, p->max_keys), queries, 0);
-    return p->backward ? exa_encode_input(&a->d_out, &p->d_out, exa_query_shape(p, p->value_size), queries, narrow)
-                       : EXA_OK;
+    return present(&p->d_out)
+               ? exa_encode_input(&a->d_out, &p->d_out, exa_query_shape(p, p->value_size), queries, narrow)
+               : EXA_OK;
 }
 
 static exa_status encode_output(TensorMap *map, const View *view, Shape shape) {
@@ -47,7 +54,7 @@ static exa_status prepare_sweep(const Gpu *gpu, const Plan *plan, const Sweep *s
     TRY(encode_inputs(a, variant));
     if (pass == FORWARD_PASS) TRY(encode_output(&a->out, &p->out, exa_query_shape(p, p->value_size)));
     if (pass == BACKWARD_FUSED_PASS || pass == BACKWARD_QUERIES_PASS)
-        TRY(encode_output(&a->dq, &p->dq, exa_query_shape(p, p->head_size)));
+        TRY(encode_output(&a->dq, &p->dq, exa_query_shape(p, columns_of_dq(p))));
     if (pass != BACKWARD_FUSED_PASS && pass != BACKWARD_KEYS_PASS) return EXA_OK;
     TRY(encode_output(&a->dk, &p->dk, exa_key_shape(p, p->head_size)));
     return encode_output(&a->dv, &p->dv, exa_key_shape(p, p->value_size));
@@ -101,6 +108,31 @@ static exa_status launch_preparation(Stream stream, const Problem *given, const 
     return exa_launch_support_of(stream, PREPARE, 1 + helpers, each, &job);
 }
 
+static exa_status launch_preprocess(Stream stream, const Params *params) {
+    const Problem *p = &params->problem;
+    SupportKernel fill = p->type == EXA_FLOAT32  ? PREPROCESS_FLOAT32
+                         : present(&p->out_rest) ? PREPROCESS_WITH_REST
+                                                 : PREPROCESS;
+    // Each warp takes as long to find its rows as to read a few, so CTAs are small where there are enough of them.
+    int64_t ctas = (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1;
+    int32_t threads = SUPPORT_THREADS;
+    while (threads > 64 && ctas * threads >= (int64_t)PREPROCESSING_THREADS * stream.gpu->sms) threads /= 2;
+    return exa_launch_support_of(stream, fill, ctas, threads, params);
+}
+
+// A JVP needs no delta. A Hessian-vector product needs its tangent too, which is the delta of the output's tangent.
+static exa_status launch_statistics(Stream stream, const Plan *plan) {
+    Params told = plan->params;
+    Problem *p = &told.problem;
+    told.schedule = plan->sweeps[0].schedule;
+    if (is_jvp(p)) p->value_size = 0;
+    TRY(launch_preprocess(stream, &told));
+    if (!told.row_blocks.tangent_statistics) return EXA_OK;
+    p->out = told.tangents.out, p->lse = told.tangents.lse, p->out_rest = p->d_lse = (View){0};
+    told.row_blocks.statistics = told.row_blocks.tangent_statistics, told.row_blocks.of_tangents = true;
+    return launch_preprocess(stream, &told);
+}
+
 static exa_status launch_preparations(Stream stream, const Problem *given, const Plan *plan) {
     const Params *params = &plan->params;
     const Problem *p = &params->problem;
@@ -116,17 +148,7 @@ static exa_status launch_preparations(Stream stream, const Problem *given, const
                              (int64_t)STAGING_CTAS * stream.gpu->sms);
         TRY(exa_launch_support(stream, STAGE_KEYS, ctas, &(KeyStaging){*p, plan->staged}));
     }
-    if (!params->row_blocks.rows) return EXA_OK;
-    SupportKernel fill = p->type == EXA_FLOAT32  ? PREPROCESS_FLOAT32
-                         : present(&p->out_rest) ? PREPROCESS_WITH_REST
-                                                 : PREPROCESS;
-    Params told = *params;
-    told.schedule = plan->sweeps[0].schedule;
-    // Each warp takes as long to find its rows as to read a few, so CTAs are small where there are enough of them.
-    int64_t ctas = (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1;
-    int32_t threads = SUPPORT_THREADS;
-    while (threads > 64 && ctas * threads >= (int64_t)PREPROCESSING_THREADS * stream.gpu->sms) threads /= 2;
-    return exa_launch_support_of(stream, fill, ctas, threads, &told);
+    return params->row_blocks.rows ? launch_statistics(stream, plan) : EXA_OK;
 }
 
 static exa_status launch_combine(Stream stream, const Plan *plan, Partials first, Partials second) {
@@ -167,28 +189,47 @@ static exa_status give_report(const Gpu *gpu, Problem *p) {
     return EXA_OK;
 }
 
+static exa_status launch_score_staging(Stream stream, const Score *score, const Plan *plan) {
+    ScoreStaging job = {plan->staged_score, *score};
+    job.score.sums = plan->table_sums;
+    int64_t threads = max64(score->sum_count * DIGITS, SUPPORT_THREADS);
+    return exa_launch_support(stream, STAGE_SCORE, exa_striding_ctas(stream.gpu, threads), &job);
+}
+
+static exa_status launch_pass(Stream stream, const Problem *problem, const Plan *plan) {
+    const Problem *p = &plan->params.problem;
+    enum { KERNELS = 7 };
+    // A decoding kernel that started beside a tiled one would find L1 given to shared memory, and lose a fifth.
+    const Sweep *first = &plan->sweeps[!p->backward], *second = &plan->sweeps[p->backward];
+    const Sweep *sweeps[KERNELS] = {&plan->recount,       &plan->short_sequences, first, &plan->staged_sweep, second,
+                                    &plan->bias_gradient, &plan->table_gradient};
+    Arguments arguments[KERNELS];
+    for (int i = 0; i < KERNELS; i++) TRY(prepare_sweep(stream.gpu, plan, sweeps[i], &arguments[i]));
+    if (plan->of_chunks) TRY(exa_load_variant(stream.gpu, plan->of_chunks));
+
+    if (p->score) TRY(launch_score_staging(stream, problem->score, plan));
+    if (plan->only_zeroes) return EXA_OK;
+    TRY(launch_preparations(stream, problem, plan));
+    for (int i = 0; i < KERNELS; i++) TRY(launch_sweep(stream, sweeps[i], &arguments[i]));
+    if (plan->of_chunks) TRY(launch_chunks(stream, plan));
+    if (plan->staged.rows) TRY(launch_combine(stream, plan, plan->staged_sweep.partials, (Partials){0}));
+    const Partials *copies = &plan->params.dq_copies;
+    TRY(launch_combine(stream, plan, plan->sweeps[0].partials, copies->count ? *copies : plan->sweeps[1].partials));
+    if (p->backward)
+        TRY(exa_launch_support(stream, p->tangents ? RESCUE_TANGENTS : RESCUE_GRADIENTS, stream.gpu->sms,
+                               &plan->params));
+    return present(&p->d_sinks) ? exa_launch_support(stream, SINK_GRADIENT, p->heads, &plan->params) : EXA_OK;
+}
+
 exa_status exa_attend_on_gpu(Stream stream, const Problem *problem, void *workspace) {
     Plan plan;
     TRY(exa_plan_on_gpu(problem, stream.gpu, workspace, &plan));
-    const Problem *p = &plan.params.problem;
-    enum { KERNELS = 6 };
-    // A decoding kernel that started beside a tiled one would find L1 given to shared memory, and lose a fifth.
-    const Sweep *first = &plan.sweeps[!p->backward], *second = &plan.sweeps[p->backward];
-    const Sweep *sweeps[KERNELS] = {&plan.recount, &plan.short_sequences, first, &plan.staged_sweep,
-                                    second,        &plan.bias_gradient};
-    Arguments arguments[KERNELS];
     TRY(give_report(stream.gpu, &plan.params.problem));
     TRY(exa_load_support(stream.gpu));
-    for (int i = 0; i < KERNELS; i++) TRY(prepare_sweep(stream.gpu, &plan, sweeps[i], &arguments[i]));
-    if (plan.of_chunks) TRY(exa_load_variant(stream.gpu, plan.of_chunks));
-
-    TRY(launch_preparations(stream, problem, &plan));
-    for (int i = 0; i < KERNELS; i++) TRY(launch_sweep(stream, sweeps[i], &arguments[i]));
-    if (plan.of_chunks) TRY(launch_chunks(stream, &plan));
-    if (plan.staged.rows) TRY(launch_combine(stream, &plan, plan.staged_sweep.partials, (Partials){0}));
-    const Partials *copies = &plan.params.dq_copies;
-    TRY(launch_combine(stream, &plan, plan.sweeps[0].partials, copies->count ? *copies : plan.sweeps[1].partials));
-    if (p->backward) TRY(exa_launch_support(stream, RESCUE_GRADIENTS, stream.gpu->sms, &plan.params));
-    if (present(&p->d_sinks)) TRY(exa_launch_support(stream, SINK_GRADIENT, p->heads, &plan.params));
+    plan.params.problem.score = plan.staged_score;
+    TRY(launch_pass(stream, problem, &plan));
+    int64_t sums = problem->score ? problem->score->sum_count : 0;
+    TRY(exa_launch_support(stream, FINISH_TABLES, exa_striding_ctas(stream.gpu, sums),
+                           (const void *)&plan.staged_score));
     return launch_copies(stream, &plan.after);
 }

@@ -3,6 +3,7 @@
 #include "core/fine_lse.h"
 #include "cuda/choice.h"
 #include "cuda/chunks.h"
+#include "cuda/score.h"
 #include "cuda/short.h"
 
 enum {
@@ -93,6 +94,7 @@ static void take_row_blocks(Plan *plan, Arena *arena) {
     int64_t count = (int64_t)all->row_blocks_per_head * p->heads, records = (count + 1) * all->rows;
     all->signals = take(arena, 1, sizeof(Signals));
     all->statistics = take(arena, 2 * records, sizeof(float));
+    if (p->tangents && !is_jvp(p)) all->tangent_statistics = take(arena, 2 * records, sizeof(float));
     bool is_fused = sweep->variant && sweep->variant->pass == BACKWARD_FUSED_PASS;
     int64_t sum_bytes = is_fused ? take_sums_of_dq(params, sweep, count, arena) : 0;
     // If only the rescue keeps records, it finds room where the sums of dQ were.
@@ -113,7 +115,8 @@ static void plan_bias_gradient(Plan *plan, const Gpu *gpu, Arena *arena) {
     Params *params = &plan->params;
     Problem *p = &params->problem;
     Shape shape = bias_shape(p);
-    plan->bias_gradient.variant = exa_choose_variant(params, BIAS_GRADIENT_PASS, plan->family, gpu);
+    plan->bias_gradient.variant =
+        exa_choose_variant(params, BIAS_GRADIENT_PASS, p->score || p->tangents ? PORTABLE_FAMILY : plan->family, gpu);
     bool has_packed_rows = p->packed && shape.rows > 1;
     int64_t terms = (int64_t)(p->batch / shape.batch) * (p->heads / shape.heads) *
                     (shape.rows == 1 ? ceil_div(typical_sequence(p).queries, BIAS_TILE) : 1);
@@ -127,12 +130,17 @@ static void plan_bias_gradient(Plan *plan, const Gpu *gpu, Arena *arena) {
 
 static void plan_sweeps(Plan *plan, const Gpu *gpu, Arena *arena) {
     const Params *params = &plan->params;
-    const Variant *fused = exa_choose_variant(params, BACKWARD_FUSED_PASS, plan->family, gpu);
-    for (int i = 0; i < (fused ? 1 : 2); i++) {
+    const Variant *only = exa_choose_variant(
+        params, is_jvp(&params->problem) ? BACKWARD_QUERIES_PASS : BACKWARD_FUSED_PASS, plan->family, gpu);
+    for (int i = 0; i < (only ? 1 : 2); i++) {
         Pass pass = i ? BACKWARD_QUERIES_PASS : BACKWARD_KEYS_PASS;
-        const Variant *variant = fused ? fused : exa_choose_variant(params, pass, plan->family, gpu);
+        const Variant *variant = only ? only : exa_choose_variant(params, pass, plan->family, gpu);
         exa_plan_sweep(params, variant, gpu, arena, &plan->sweeps[i]);
     }
+}
+
+static void zero_lse_tangents(const Params *params, Copies *copies) {
+    if (is_jvp(&params->problem)) exa_add_zeroing(copies, &params->tangents.lse, exa_query_shape(&params->problem, 1));
 }
 
 exa_status exa_plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
@@ -149,11 +157,16 @@ exa_status exa_plan_backward(Plan *plan, const Gpu *gpu, Arena *arena) {
     if (params->scoring.recounts) plan->recount.variant = exa_choose_variant(params, RECOUNT_PASS, plan->family, gpu);
     plan->recount.grid = min64(count_records(p) / BIAS_TILE, (int64_t)RECOUNTING_CTAS * gpu->sms);
     if (present(&p->d_bias) && bias_tiles(p) > 0) plan_bias_gradient(plan, gpu, arena);
+    if (p->score && p->score->gradient_count) exa_plan_table_gradients(plan, gpu);
+    if (has_unused_rows(p)) zero_lse_tangents(params, &plan->before);
     return EXA_OK;
 }
 
-void exa_plan_zero_gradients(const Problem *p, Plan *plan) {
-    exa_add_zeroing(&plan->after, &p->dq, exa_query_shape(p, p->head_size));
+void exa_plan_zero_gradients(Plan *plan) {
+    const Problem *p = &plan->params.problem;
+    plan->only_zeroes = true;
+    zero_lse_tangents(&plan->params, &plan->after);
+    exa_add_zeroing(&plan->after, &p->dq, exa_query_shape(p, columns_of_dq(p)));
     exa_add_zeroing(&plan->after, &p->dk, exa_key_shape(p, p->head_size));
     exa_add_zeroing(&plan->after, &p->dv, exa_key_shape(p, p->value_size));
     exa_add_zeroing(&plan->after, &p->d_bias, bias_shape(p));

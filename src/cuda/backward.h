@@ -7,6 +7,6 @@
 exa_status exa_plan_backward(Plan *plan, const Gpu *gpu, Arena *arena);
 
 // Without queries there are only zeros to write.
-void exa_plan_zero_gradients(const Problem *p, Plan *plan);
+void exa_plan_zero_gradients(Plan *plan);
 
 #endif

@@ -5,6 +5,9 @@
 static Kind kind_of(const Params *params) {
     const Problem *p = &params->problem;
     bool caps = p->softcap != 0, drops = p->dropout_threshold;
+    bool has_extras = caps || drops || present(&p->alibi) || present(&p->bias) || params->scoring.textbook;
+    if (p->tangents) return is_jvp(p) ? JVP_KIND : HVP_KIND;
+    if (p->score) return params->function.has_form && !has_extras ? FORMED_KIND : SCORED_KIND;
     if (params->scoring.bias_in_boxes && !has_unaligned_rows(params)) return BIASED_KIND;
     if (params->scoring.textbook || has_unaligned_rows(params)) return GENERAL_KIND;
     if (present(&p->alibi) || present(&p->bias) || params->scoring.to_unit != 1 || (caps && drops)) return GENERAL_KIND;
@@ -62,8 +65,12 @@ static bool can_load(const Variant *variant, const Params *params) {
     return can_address(variant, p) && can_convert(variant, params);
 }
 
-static bool serves(Kind offered, Kind needed) {
-    return offered == needed || offered == GENERAL_KIND || (offered == MASKED_KIND && needed == PLAIN_KIND);
+static bool serves(const Variant *variant, Kind needed) {
+    Kind offered = variant->kind;
+    if (offered == needed || variant->pass == RECOUNT_PASS) return true;
+    if (offered == SCORED_KIND) return needed < SCORED_KIND;
+    if (offered == GENERAL_KIND) return needed < GENERAL_KIND && needed != FORMED_KIND;
+    return offered == MASKED_KIND && needed == PLAIN_KIND;
 }
 
 // In arbitrary units. A taller tile of queries does more in a step's time.
@@ -81,7 +88,8 @@ static bool is_better(const Params *params, const Variant *a, const Variant *b, 
 
 int32_t exa_choose_family(const Problem *p, const Gpu *gpu) {
     bool mla = !p->backward && values_lie_in_keys(p) && p->head_size <= MLA_KEYS && p->value_size <= WIDEST_VALUES;
-    bool is_tuned = p->type != EXA_FLOAT32 && (mla || max32(p->head_size, p->value_size) <= LARGEST_HEAD);
+    int32_t largest = p->tangents ? LARGEST_TANGENT_HEAD : LARGEST_HEAD;
+    bool is_tuned = p->type != EXA_FLOAT32 && (mla || max32(p->head_size, p->value_size) <= largest);
     return is_tuned ? gpu->family : PORTABLE_FAMILY;
 }
 
@@ -92,7 +100,7 @@ const Variant *exa_choose_variant(const Params *params, Pass pass, int32_t famil
     for (const Variant *v = exa_variants; v < exa_variants + exa_variant_count; v++) {
         if (v->pass != pass || v->family != family || v->shared_bytes > gpu->shared_bytes) continue;
         if (v->head_size < p->head_size || value_size_of(v) < p->value_size) continue;
-        if (!serves(v->kind, kind) || !can_load(v, params)) continue;
+        if (!serves(v, kind) || !can_load(v, params)) continue;
         if (!best || is_better(params, v, best, gpu)) best = v;
     }
     return best;

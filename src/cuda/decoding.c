@@ -81,7 +81,7 @@ static const Variant *choose_decoding_variant(const Params *params, int32_t fami
     const Problem *p = &params->problem;
     const Variant *wide = choose_wide_variant(params, family, gpu);
     Pass pass = is_latent(p, family) ? DECODE_LATENT_THIN_PASS : DECODE_THIN_PASS;
-    const Variant *thin = p->batch_invariant ? NULL : exa_choose_variant(params, pass, family, gpu);
+    const Variant *thin = params->scoring.textbook ? NULL : exa_choose_variant(params, pass, family, gpu);
     int32_t queries = usual_queries(p);
     if (is_latent(p, family)) queries = typical_sequence(p).queries; // its kernel takes the chunks too
     if (is_indexed(p)) queries = 1;

@@ -7,6 +7,7 @@
 #include "cuda/choice.h"
 #include "cuda/decoding.h"
 #include "cuda/refusals.h"
+#include "cuda/score.h"
 #include "cuda/short.h"
 #include "cuda/staged_keys.h"
 
@@ -29,13 +30,14 @@ static Scoring scoring_of(const Problem *p) {
     Scoring scoring = {.before_tanh = p->softcap != 0 ? p->scale / p->softcap : 0,
                        .to_unit = 1,
                        .unit = 1,
-                       .textbook = (p->batch_invariant || p->type == EXA_FLOAT32) && !p->backward,
+                       .textbook =
+                           (p->batch_invariant || p->type == EXA_FLOAT32 || present(&p->row_max)) && !p->backward,
                        .bias_in_boxes = has_boxes(p),
                        .bias_in_pairs = has_pairs(&p->bias, p->type)};
     // A maximum can be taken before the factor only if that is positive, and of a size that leaves it room.
     float factor = p->softcap != 0 ? p->softcap : p->scale;
     // In float32 a score must also be rounded as its LSE is, for a row's only weight to be exactly 1.
-    bool whole = present(&p->alibi) || present(&p->bias) || p->type == EXA_FLOAT32;
+    bool whole = present(&p->alibi) || present(&p->bias) || p->score || p->type == EXA_FLOAT32;
     if (whole || !(factor > 0x1p-40F && factor < 0x1p40F)) scoring.to_unit = factor;
     else scoring.unit = factor;
     scoring.unit_log2 = scoring.unit * LOG2_E;
@@ -45,10 +47,11 @@ static Scoring scoring_of(const Problem *p) {
     return scoring;
 }
 
-// Frameworks say most masks as a bias of 0 and -inf. One that is trained seldom hides whole tiles.
+// Frameworks say most masks as a bias of 0 and -inf. One that is trained seldom hides whole tiles, and a score
+// function may bring them back.
 static bool is_worth_sifting(const Problem *p) {
-    return present(&p->bias) && !present(&p->d_bias) && !present(&p->tile_mask.tiles) && p->bias.stride[COLUMN] &&
-           p->max_keys > 2 * EXA_MASK_TILE && !exa_reads_cache(p) && !is_indexed(p);
+    return present(&p->bias) && !p->score && !present(&p->d_bias) && !present(&p->tile_mask.tiles) &&
+           p->bias.stride[COLUMN] && p->max_keys > 2 * EXA_MASK_TILE && !exa_reads_cache(p) && !is_indexed(p);
 }
 
 static void plan_mask(Plan *plan, Arena *arena) {
@@ -83,9 +86,9 @@ static bool widens_values_once(const Params *params, const Variant *variant) {
 
 static exa_status plan_forward(Plan *plan, const Gpu *gpu, Arena *arena) {
     Params *params = &plan->params;
-    if (!exa_can_decode(params, plan->family, gpu)) plan->family = PORTABLE_FAMILY;
-    if (exa_plan_short(params, plan->family, gpu, &plan->short_sequences)) return EXA_OK;
     const Variant *tiled = exa_choose_variant(params, FORWARD_PASS, gpu->family, gpu);
+    if (!exa_can_decode(params, plan->family, gpu) || (params->problem.score && !tiled)) plan->family = PORTABLE_FAMILY;
+    if (exa_plan_short(params, plan->family, gpu, &plan->short_sequences)) return EXA_OK;
     if (!tiled) tiled = exa_choose_variant(params, FORWARD_PASS, plan->family, gpu);
     if (!params->short_rows && !prefills_wide_heads(&params->problem, plan->family))
         exa_plan_decoding(params, tiled, plan->family, gpu, arena, &plan->sweeps[1]);
@@ -109,24 +112,30 @@ static void take_offsets(const Problem *p, View *offsets, Arena *arena) {
         *offsets = (View){take(arena, p->batch + (int64_t)1, sizeof(int32_t)), EXA_INT32, {[BATCH] = 1}};
 }
 
+static exa_status plan_pass(Plan *plan, const Gpu *gpu, Arena *arena) {
+    Problem *p = &plan->params.problem;
+    plan->family = exa_choose_family(p, gpu);
+    plan->params.group = p->heads / p->kv_heads;
+    exa_stage_tensors(&plan->params, arena, &plan->before, &plan->after);
+    plan_mask(plan, arena);
+    if (p->backward) TRY(exa_plan_backward(plan, gpu, arena));
+    else TRY(plan_forward(plan, gpu, arena));
+    take_offsets(p, &p->cu_seqlens, arena), take_offsets(p, &p->cu_seqlens_k, arena);
+    return EXA_OK;
+}
+
 exa_status exa_plan_on_gpu(const Problem *problem, const Gpu *gpu, void *workspace, Plan *plan) {
     TRY(exa_check_gpu_limits(problem));
     memset(plan, 0, sizeof *plan);
-    if (problem->backward && (problem->batch == 0 || problem->heads == 0 || problem->queries == 0)) {
-        exa_plan_zero_gradients(problem, plan);
-        return EXA_OK;
-    }
-    plan->family = exa_choose_family(problem, gpu);
     Arena arena = {workspace, 0};
     Problem *p = &plan->params.problem;
     *p = *problem;
-    plan->params.group = p->heads / p->kv_heads;
+    if (p->tangents) plan->params.tangents = *p->tangents;
+    if (is_jvp(p)) p->backward = true, p->dq = p->tangents->out;
     plan->params.scoring = scoring_of(p);
-    exa_stage_tensors(&plan->params, &arena, &plan->before, &plan->after);
-    plan_mask(plan, &arena);
-    if (p->backward) TRY(exa_plan_backward(plan, gpu, &arena));
-    else TRY(plan_forward(plan, gpu, &arena));
-    take_offsets(p, &p->cu_seqlens, &arena), take_offsets(p, &p->cu_seqlens_k, &arena);
+    if (p->score) exa_plan_score(plan, &arena);
+    if (p->backward && (p->batch == 0 || p->heads == 0 || p->queries == 0)) exa_plan_zero_gradients(plan);
+    else TRY(plan_pass(plan, gpu, &arena));
     if (arena.used >= ARENA_LIMIT || plan->cut.job.tile_mask.mixed > INT32_MAX)
         return exa_fail(EXA_UNSUPPORTED, "workspace for these sizes would be larger than any device's memory");
     plan->workspace_size = (size_t)arena.used;

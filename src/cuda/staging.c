@@ -38,7 +38,7 @@ View exa_take_view(Arena *arena, int32_t type, Shape shape) {
 }
 
 static void stage_input(View *view, int32_t type, Shape shape, Arena *arena, Copies *before) {
-    if (view->type == type && exa_is_addressable(view, shape.columns)) return;
+    if (!present(view) || (view->type == type && exa_is_addressable(view, shape.columns))) return;
     // What is broadcast stays so.
     if (!view->stride[BATCH]) shape.batch = min32(shape.batch, 1);
     if (!view->stride[HEAD]) shape.heads = min32(shape.heads, 1);
@@ -62,7 +62,8 @@ static void replace_output(View *view, int32_t type, Shape shape, Arena *arena, 
 }
 
 static void stage_output(View *view, Shape shape, Arena *arena, Copies *after) {
-    if (!exa_is_addressable(view, shape.columns)) replace_output(view, view->type, shape, arena, after);
+    if (present(view) && !exa_is_addressable(view, shape.columns))
+        replace_output(view, view->type, shape, arena, after);
 }
 
 // Under key_indices, chunks add to it one after the other.
@@ -96,6 +97,16 @@ static void stage_keys_and_values(Params *params, Arena *arena, Copies *before) 
     else stage_input(&p->v, p->v.type, exa_key_shape(p, p->value_size), arena, before);
 }
 
+static void stage_tangents(Params *params, Arena *arena, Copies *before) {
+    const Problem *p = &params->problem;
+    Tangents *t = &params->tangents;
+    stage_input(&t->q, p->type, exa_query_shape(p, p->head_size), arena, before);
+    stage_input(&t->k, p->type, exa_key_shape(p, p->head_size), arena, before);
+    stage_input(&t->v, p->type, exa_key_shape(p, p->value_size), arena, before);
+    if (is_jvp(p)) t->out = p->dq;
+    else stage_input(&t->out, t->out.type, exa_query_shape(p, p->value_size), arena, before);
+}
+
 void exa_stage_tensors(Params *params, Arena *arena, Copies *before, Copies *after) {
     Problem *p = &params->problem;
     Shape q = exa_query_shape(p, p->head_size), k = exa_key_shape(p, p->head_size);
@@ -107,9 +118,10 @@ void exa_stage_tensors(Params *params, Arena *arena, Copies *before, Copies *aft
         if (moves_rest) stage_input(&p->out_rest, EXA_INT8, out, arena, before);
         stage_input(&p->out, p->out.type, out, arena, before);
         stage_input(&p->d_out, p->type, out, arena, before);
-        stage_output(&p->dq, q, arena, after);
+        stage_output(&p->dq, is_jvp(p) ? out : q, arena, after);
         stage_key_gradient(p, &p->dk, k, arena, before, after);
         stage_key_gradient(p, &p->dv, v, arena, before, after);
+        if (p->tangents) stage_tangents(params, arena, before);
     } else {
         stage_output(&p->out, out, arena, after);
         if (moves_rest) stage_output(&p->out_rest, out, arena, after);

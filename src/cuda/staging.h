@@ -11,7 +11,7 @@ typedef struct {
 } Shape;
 
 typedef struct {
-    Copy copies[8]; // at most six inputs, and two zeroings
+    Copy copies[12]; // at most six inputs, four tangents, and two zeroings
     int32_t count;
 } Copies;
 

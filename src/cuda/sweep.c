@@ -97,6 +97,7 @@ void exa_take_partials(Partials *partials, Arena *arena) {
 static int32_t count_most_partials(const Problem *p, const TileOrder *order, int32_t ctas) {
     Partials form = form_of_partials(p, order);
     int32_t fitting = MOST_PARTIAL_BYTES / (int32_t)sizeof(float) / form.lines / max32(form.columns, 1);
+    if (is_jvp(p)) return 0; // nothing would add up the splits' LSE'
     return p->batch_invariant ? (p->backward ? 0 : fitting) : min32(PARTIALS_PER_CTA * ctas, fitting);
 }
 

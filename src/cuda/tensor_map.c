@@ -35,3 +35,8 @@ exa_status exa_encode_input(InputMap *input, const View *view, Shape shape, Box 
     TRY(exa_encode_map(&input->map, view, shape, box));
     return narrow && input->map.boxes ? encode(&input->narrow, view, shape, box, narrow) : EXA_OK;
 }
+
+exa_status exa_encode_tangent(InputMap *input, const View *view, Shape shape, Box box) {
+    input->has_tangent = present(view) && input->map.boxes;
+    return input->has_tangent ? encode(&input->tangent, view, shape, box, BOX_COLUMNS) : EXA_OK;
+}

@@ -14,5 +14,7 @@ typedef struct {
 exa_status exa_encode_map(TensorMap *map, const View *view, Shape shape, Box box);
 // `narrow` is the width of its narrow boxes, or 0.
 exa_status exa_encode_input(InputMap *input, const View *view, Shape shape, Box box, int32_t narrow);
+// Follows that, for a view that may be absent.
+exa_status exa_encode_tangent(InputMap *input, const View *view, Shape shape, Box box);
 
 #endif

@@ -173,6 +173,7 @@ exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context
     bool is_short = plan.params.short_rows;
     const Variant *variant = is_short ? plan.short_sequences.variant : plan.sweeps[decodes].variant;
     if (plan.of_chunks) variant = plan.of_chunks;
+    if (problem->score && plan.params.function.has_form && !decodes) explanation->score_path = EXA_SCORE_FUSED;
     if (variant) {
         (void)snprintf(explanation->kernel, sizeof explanation->kernel, "%s", variant->name);
         explanation->tile_queries = variant->tile_queries, explanation->tile_keys = variant->tile_keys;

@@ -24,9 +24,13 @@ typedef struct {
 
 typedef struct {
     TensorMap map;
-    CUtensorMap narrow; // the same with narrower boxes, if the variant has use for it
-    int32_t box_lines;  // rows times heads
-    bool in_sectors;    // every row starts at a multiple of 32 bytes
+    union {
+        CUtensorMap narrow; // the same with narrower boxes, if the variant has use for it
+        CUtensorMap tangent;
+    };
+    bool has_tangent;
+    int32_t box_lines; // rows times heads
+    bool in_sectors;   // every row starts at a multiple of 32 bytes
 } InputMap;
 
 // The columns of a variant's last box if it is narrow, or 0. Filling a wide one with zeros is slow.

@@ -2,6 +2,7 @@
 #ifndef EXA_KERNELS_PARAMS_H
 #define EXA_KERNELS_PARAMS_H
 
+#include "core/score.h"
 #include "schedule/tiles.h"
 
 enum {
@@ -11,7 +12,8 @@ enum {
     SHORT_ROWS = 64,    // the most queries and keys that the short kernels take
     LARGEST_HEAD = 256, // of the Hopper kernels, but for a few forward ones
     MLA_KEYS = 576,
-    WIDEST_VALUES = 512, // of those
+    WIDEST_VALUES = 512,        // of those
+    LARGEST_TANGENT_HEAD = 128, // of the Hopper kernels
     LARGEST_PORTABLE_HEAD = 576,
     SLICE_BYTES = 512, // of a row of results: what a portable variant above LARGEST_HEAD sums at a time
 };
@@ -30,9 +32,21 @@ typedef enum {
     BACKWARD_QUERIES_PASS,
     BACKWARD_INDEXED_PASS,
     BIAS_GRADIENT_PASS,
+    TABLE_GRADIENT_PASS,
     RECOUNT_PASS
 } Pass;
-typedef enum { PLAIN_KIND, MASKED_KIND, CAPPED_KIND, DROPPED_KIND, BIASED_KIND, GENERAL_KIND } Kind;
+typedef enum {
+    PLAIN_KIND,
+    MASKED_KIND,
+    CAPPED_KIND,
+    DROPPED_KIND,
+    FORMED_KIND,
+    BIASED_KIND,
+    GENERAL_KIND,
+    SCORED_KIND,
+    JVP_KIND,
+    HVP_KIND
+} Kind;
 
 // A loader has two axes; variants.cmake explains them.
 typedef enum { BY_TMA, BY_STRIDE, BY_GATHER, BY_INDEX } Addressing;
@@ -127,9 +141,11 @@ typedef struct {
     // `rows` LSEs, in base 2 unless the call is float32; then `rows` deltas, times the gain. A coarse LSE is NaN here
     // until its row is counted again. If no kernel does that, the NaN makes sure that the row is rescued.
     float *statistics;
-    float *dq_sums;       // fused schedule only
-    uint32_t *semaphores; // likewise; for each half of a row block's sums, 1 + the key tile that added last
-    int32_t copies;       // of those sums, a power of two. Key tile t adds to copy t % copies, which shortens the waits
+    float *tangent_statistics; // of a Hessian-vector product: likewise their tangents, in natural units
+    bool of_tangents;          // the preprocess kernel is to make those
+    float *dq_sums;            // fused schedule only
+    uint32_t *semaphores;      // likewise; for each half of a row block's sums, 1 + the key tile that added last
+    int32_t copies; // of those sums, a power of two. Key tile t adds to copy t % copies, which shortens the waits
     int32_t sums_per_head;  // see sums_of_block
     Reach *reaches;         // under key ranges or a mask
     uint32_t *contributors; // under a mask: a bit for each tile of EXA_MASK_TILE keys
@@ -155,6 +171,25 @@ typedef struct {
 } Chunk;
 
 enum { INDEXED_TILE = 128 };
+
+// A term of a score function's fast form; see core/score.h.
+typedef struct {
+    const char *entries;
+    int64_t batch_stride, head_stride; // in bytes
+    int32_t stride, last, offset;      // of the entries: in bytes, the last one's index, and that of place 0
+    float factor;
+    bool exists, in_tokens;
+} Term;
+
+// What kernels need of a score function at every step. The rest lies in the workspace.
+typedef struct {
+    bool has_form;
+    float to_score; // what is still to multiply a score by
+    float slope;    // of the form
+    Program value, sloped;
+    Term terms[TERMS];
+    int32_t slices; // of a row's keys, for the tables' gradients; 0 if there are none
+} ScoreFunction;
 
 // Softmax reads scores in some unit, which saves a multiplication where nothing is added to them.
 typedef struct {
@@ -186,7 +221,15 @@ typedef struct {
     View mask_spans;     // of a wide mask: for each row of tiles, the first that is not empty, and the end of the last
     int32_t bias_slices; // of the broadcast axes; if several, each sums into a batch of its own in d_bias
     Chunk chunk;
+    union {
+        ScoreFunction function;
+        Tangents tangents; // the problem's own are the host's
+    };
 } Params;
+
+// A JVP is planned as a backward pass with one sweep, whose dQ is the output's tangent.
+SHARED bool is_jvp(const Problem *p) { return p->tangents && !present(&p->d_out); }
+SHARED int32_t columns_of_dq(const Problem *p) { return is_jvp(p) ? p->value_size : p->head_size; }
 
 SHARED bool is_windowed(const Problem *p) { return p->left != OPEN_WINDOW || p->right != OPEN_WINDOW; }
 

@@ -35,7 +35,7 @@ static inline int32_t value_size_of(const Variant *variant) {
 // Of the float32 sums of dQ, which are kept in whole boxes.
 static inline int32_t columns_of_sums(const Variant *variant) { return (variant->head_size + 63) / 64 * 64; }
 
-enum { MOST_VARIANTS = 256 };
+enum { MOST_VARIANTS = 320 };
 
 extern const Family exa_families[FAMILIES];
 extern const Variant exa_variants[];

@@ -6,7 +6,10 @@
 #include "switches.h"
 
 enum { BIASED = (int)KIND == BIASED_KIND, GENERAL = (int)KIND >= BIASED_KIND, ROW_LISTS = (int)KIND != PLAIN_KIND };
-enum { MAY_CAP = GENERAL || (int)KIND == CAPPED_KIND, MAY_DROP = GENERAL || (int)KIND == DROPPED_KIND };
+enum { FORMED = (int)KIND == FORMED_KIND, SCORED = (int)KIND == SCORED_KIND };
+enum { JVP = (int)KIND == JVP_KIND, HVP = (int)KIND == HVP_KIND, TANGENT = JVP || HVP };
+enum { MAY_CAP = (GENERAL && !TANGENT) || (int)KIND == CAPPED_KIND };
+enum { MAY_DROP = (GENERAL && !TANGENT) || (int)KIND == DROPPED_KIND };
 enum {
     THIN = (int)PASS == DECODE_THIN_PASS || (int)PASS == DECODE_LATENT_THIN_PASS,
     MLA = (int)PASS == DECODE_LATENT_PASS ||

@@ -5,7 +5,8 @@
 # The plain kind has lengths, packing, windows and sinks. The masked kind adds key ranges and masks, which only steps on
 # an edge read. To that, the capped kind adds a soft cap and the dropped kind dropout. The general kind tests every score
 # option at run time, and serves wherever another kind has no row. The biased kind is the same, but loads its bias by
-# TMA. The switches, with their defaults:
+# TMA. The formed kind is the masked one with a score function's fast form, and the scored kind the general one with any
+# score function. The jvp and hvp kinds sum tangents in place of gradients. The switches, with their defaults:
 set(default_switches
     VALUE_SIZE=0   # if it is less than the head size
     WARPGROUPS=2       # consumer warpgroups
@@ -75,15 +76,32 @@ endforeach()
 variant(forward 512 plain 64 32)
 
 # The same tiles. A step's bias takes the registers that Q had.
-variant(forward 64 general 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
-variant(forward 128 general 128 128 Q_STAGES=2)
-variant(forward 256 general 128 64)
+foreach(kind general scored)
+    variant(forward 64 ${kind} 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+    variant(forward 128 ${kind} 128 128 Q_STAGES=2)
+    variant(forward 256 ${kind} 128 64)
+    variant(backward_fused 64 ${kind} 128 128 Q_STAGES=2)
+    variant(backward_fused 128 ${kind} 64 128 Q_STAGES=2)
+    variant(backward_keys 256 ${kind} 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0)
+    variant(backward_queries 256 ${kind} 128 64 V_STAGES=1)
+endforeach()
 variant(forward 64 biased 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
 variant(forward 128 biased 128 128) # the bias takes Q's second buffer
-variant(backward_fused 64 general 128 128 Q_STAGES=2)
-variant(backward_fused 128 general 64 128 Q_STAGES=2)
-variant(backward_keys 256 general 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0)
-variant(backward_queries 256 general 128 64 V_STAGES=1)
+
+# A step's terms take the registers that Q had. Those that grow along the walk would trip a late guard at every step.
+variant(forward 64 formed 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+variant(forward 128 formed 128 128 Q_STAGES=2)
+variant(backward_fused 64 formed 128 128 Q_STAGES=2 PING_PONG=0)
+variant(backward_fused 128 formed 64 128 Q_STAGES=2 PING_PONG=0 WRITERS=3)
+
+# Each tile but dO has its tangent beside it.
+variant(backward_queries 64 jvp 128 64 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
+variant(backward_queries 128 jvp 128 64 V_STAGES=3)
+variant(backward_queries 64 hvp 128 64 Q_STAGES=2 K_STAGES=4 V_STAGES=3)
+variant(backward_queries 128 hvp 128 64)
+foreach(size 64 128)
+    variant(backward_keys ${size} hvp 64 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0)
+endforeach()
 
 # Tiny pages, and caches that must be widened. The loading warps take the registers that Q had.
 variant(forward 64 masked 128 128 ${gathers} LATE_GUARD=1 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
@@ -135,8 +153,10 @@ variant(forward 256 masked 128 64 CONVERSION=FP8_SCORES LATE_GUARD=1 K_STAGES=3 
 # One warpgroup and no pipeline, so that several blocks share an SM.
 foreach(size 64 128 256)
     variant(bias_gradient ${size} general 64 64 WARPGROUPS=0)
-    variant(recount ${size} general 64 64 WARPGROUPS=0)
+    variant(recount ${size} scored 64 64 WARPGROUPS=0)
 endforeach()
+variant(table_gradient 128 scored 64 64 WARPGROUPS=0 RESIDENTS=3)
+variant(table_gradient 256 scored 64 64 WARPGROUPS=0)
 # Likewise, with mma.sync. They hold as many CTAs as their registers allow.
 set(short general 64 64 WARPGROUPS=0 ADDRESSING=BY_STRIDE)
 variant(short_forward 32 ${short} TILES=3 RESIDENTS=5)

@@ -6,32 +6,30 @@
 
 typedef float BiasSums[BIAS_TILE][BIAS_TILE + 1];
 
-// A bias of -inf hides even a NaN.
-INLINE void hide_by_bias(const Params *params, Corner at, const Early *early, Bits *visible) {
-    float bias[SCORES] = {0};
-    add_bias(params, at, early, bias);
-    UNROLLED_FOR (int i = 0; i < SCORES; i++)
-        if (bias[i] == -INFINITY) visible->line[line_of(i)] &= ~(1U << bit_of(i));
+// Adds a warp's share of a tile of scores to its sums.
+typedef void AddTile(const Params *params, Corner tile, Loads *loads, float *sums);
+
+INLINE void add_visible(const Params *params, Corner at, const Early *early, Bits visible, const float *ds,
+                        float *sums) {
+    if (RARELY(may_be_lost(ds, SCORES))) hide_by_terms(params, at, early, &visible);
+    __syncwarp();
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) sums[i] += is_set(visible, i) ? ds[i] : 0;
 }
 
 INLINE void add_tile(const Params *params, Corner tile, Loads *loads, float *sums) {
     float s[SCORES], dp[SCORES], lse[2], delta[2];
     Corner at = my_fragment(tile);
     Early early;
-    load_score_tile(params, tile, loads, true);
-    load_statistics(params, at, lse, delta);
+    load_score_tile(params, tile, loads, true, false);
+    load_statistics(params, at, false, lse, delta);
     Bits visible = visible_bits(&params->problem, at, true);
     start_early(params, at, &early);
     multiply_score_tile(params, tile, loads, s, dp);
     subtract_delta(params, &early, dp, delta);
     cap_products(params, s); // the bias is added after the soft cap, so its slope stays out
-    finish_scores(params, at, &early, s);
-    subtract_shifts(params, at, &early, s);
-    recompute_weights(params, s, lse);
+    finish_weights(params, at, &early, s, dp, lse);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] *= dp[i];
-    if (RARELY(may_be_lost(s, SCORES))) hide_by_bias(params, at, &early, &visible);
-    __syncwarp();
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) sums[i] += is_set(visible, i) ? s[i] : 0;
+    add_visible(params, at, &early, visible, s, sums);
 }
 
 // `extent` is the tile's rows and keys in d_bias, where an axis of size 1 takes the sum along it.
@@ -56,7 +54,7 @@ INLINE Range one_or_all(bool all, int one, int count) {
 }
 
 // `room` is shared memory, which is still being read on return.
-INLINE void own_tile(const Params *params, int64_t job, Loads *loads, BiasSums room) {
+INLINE void own_tile(const Params *params, int64_t job, Loads *loads, BiasSums room, AddTile add) {
     const Problem *p = &params->problem;
     const int32_t *shape = p->d_bias_shape;
     int64_t tile = job % bias_tiles(p);
@@ -92,7 +90,7 @@ INLINE void own_tile(const Params *params, int64_t job, Loads *loads, BiasSums r
                 blocks_of(intersect(keys, keys_of_any(&s, rows_of_block(&s, i * BIAS_TILE, BIAS_TILE))), BIAS_TILE);
             for (int j = key_tiles.begin; j < key_tiles.end; j++) {
                 Corner at = {&s, b, h, i * BIAS_TILE, j * BIAS_TILE, origin_of(params, b, h)};
-                if (uniform(sees_anything(p, at))) add_tile(params, at, loads, sums);
+                if (uniform(sees_anything(p, at))) add(params, at, loads, sums);
             }
         }
     }

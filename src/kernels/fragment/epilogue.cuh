@@ -49,7 +49,15 @@ INLINE void store_lse(const Problem *p, int batch, int head, int token, float ls
     if (present(&p->lse)) ((float *)p->lse.data)[index_of(&p->lse, batch, head, token, 0)] = lse;
 }
 
-// Stands in for both where a tile is split: its rows are finished when they are combined.
+// Only a `textbook` softmax has the maximum for its reference.
+INLINE void store_maximum(const Params *params, int batch, int head, int token, float reference, float lse) {
+    const View *view = &params->problem.row_max;
+    if (present(view))
+        ((float *)view->data)[index_of(view, batch, head, token, 0)] =
+            isnan(lse) ? lse : reference * params->scoring.unit;
+}
+
+// Stands in for those where a tile is split: its rows are finished when they are combined.
 INLINE void keep_statistics(const Partials *partials, int partial, int line, float reference, float sum) {
     ((float2 *)partials->statistics)[partial * partials->lines + line] = make_float2(reference, sum);
 }
@@ -87,12 +95,14 @@ INLINE bool may_be_lost(const float *x, int count) {
     return !isfinite(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
-// A row whose sum of weights is NaN has seen a NaN, unless a bias of -inf was to hide it.
-INLINE bool may_be_rescued(const Params *params, float sum) { return !isnan(sum) || present(&params->problem.bias); }
+// A row whose sum of weights is NaN has seen a NaN, unless adding -inf was to hide it.
+INLINE bool may_be_rescued(const Params *params, float sum) {
+    return !isnan(sum) || present(&params->problem.bias) || params->problem.score;
+}
 
 // A whole warp calls it, once its stores of these columns can be read.
 INLINE void rescue_row(const Params *params, const Sequence *s, int batch, int head, int row, Range columns,
-                       bool may_index, bool may_take_blocks) {
+                       bool may_index, bool may_take_blocks, bool may_score) {
     const Problem *p = &params->problem;
     const int32_t *unaligned = params->unaligned_columns;
     Rescue rescue = {p,
@@ -101,7 +111,8 @@ INLINE void rescue_row(const Params *params, const Sequence *s, int batch, int h
                      unaligned[0] ? unaligned[0] : p->head_size,
                      unaligned[1] ? unaligned[1] : p->value_size,
                      !may_index,
-                     !may_take_blocks};
+                     !may_take_blocks,
+                     !may_score};
     __syncwarp();
     // L1 may hold what was there before. Volatile loads would cost the whole kernel its uniform registers.
     __threadfence();

@@ -33,18 +33,19 @@ INLINE int64_t row_block_of_corner(const Params *params, Corner at) {
            first_row_block(&params->problem, at.batch, at.sequence->q_start, row_blocks->rows);
 }
 
-// With queries down: fetches the LSE and delta of this thread's rows. Rows past the end get no weight.
-INLINE void load_statistics(const Params *params, Corner at, float *lse, float *delta) {
+// With queries down: fetches the LSE and delta of this thread's rows, or their tangents. Rows past the end get no
+// weight.
+INLINE void load_statistics(const Params *params, Corner at, bool of_tangents, float *lse, float *delta) {
     const RowBlocks *row_blocks = &params->row_blocks;
     Lines lines = lines_of(at);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         at.head = head_in(lines, 2 * r);
         int64_t first = row_block_of_corner(params, at);
         uint32_t row = row_in(lines, 2 * r);
-        const float *mine =
-            row_blocks->statistics + (first + row / row_blocks->rows) * 2 * row_blocks->rows + row % row_blocks->rows;
+        const float *mine = (of_tangents ? row_blocks->tangent_statistics : row_blocks->statistics) +
+                            (first + row / row_blocks->rows) * 2 * row_blocks->rows + row % row_blocks->rows;
         bool exists = (int)row < at.sequence->queries;
-        lse[r] = exists ? mine[0] : INFINITY, delta[r] = exists ? mine[row_blocks->rows] : 0;
+        lse[r] = exists ? mine[0] : of_tangents ? 0 : INFINITY, delta[r] = exists ? mine[row_blocks->rows] : 0;
     }
 }
 
@@ -56,10 +57,27 @@ INLINE void recompute_weights(const Params *params, float *s, const float *lse) 
     pin(s, SCORES);
 }
 
+// A row's shift, where its LSE was too coarse to be subtracted in one piece.
+INLINE void subtract_shifts(const Params *params, Corner at, const Early *early, float *s) {
+    if (!(GENERAL || FORMED) || !RARELY(early->shifted)) return;
+    const RowBlocks *row_blocks = &params->row_blocks;
+    int row = at.row + first_row(), rows = at.sequence->queries - row;
+    const RowRecord *records = params->problem.records + row_block_of_corner(params, at) * row_blocks->rows + row;
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] -= row_of(i) < rows ? records[row_of(i)].lse.shift : 0;
+    pin(s, SCORES);
+}
+
+// From capped products to weights. `dp` is as in finish_scores.
+INLINE void finish_weights(const Params *params, Corner at, const Early *early, float *s, float *dp, const float *lse) {
+    finish_scores(params, at, early, s, dp);
+    subtract_shifts(params, at, early, s);
+    recompute_weights(params, s, lse);
+}
+
 // What needs only the products, and so can run under the one for dP. A soft cap's slope needs its tanh until later.
 INLINE void start_gradients(const Params *params, Corner at, Early *early, float *s, const float *lse) {
     if (MAY_CAP) cap_products(params, s);
-    else recompute_weights(params, s, lse);
+    else finish_weights(params, at, early, s, NULL, lse);
     if (MAY_DROP && !GENERAL) early->survivors = survivor_bits(&params->problem, at);
 }
 
@@ -74,28 +92,17 @@ INLINE void subtract_delta(const Params *params, const Early *early, float *dp, 
         dp[i] = fmaf(dp[i], (int)TYPE == EXA_FLOAT16 ? params->scoring.gain : 1, -statistic_of(mine, i));
 }
 
-// A row's shift, where its LSE was too coarse to be subtracted in one piece.
-INLINE void subtract_shifts(const Params *params, Corner at, const Early *early, float *s) {
-    if (!GENERAL || !RARELY(early->shifted)) return;
-    const RowBlocks *row_blocks = &params->row_blocks;
-    int row = at.row + first_row(), rows = at.sequence->queries - row;
-    const RowRecord *records = params->problem.records + row_block_of_corner(params, at) * row_blocks->rows + row;
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] -= row_of(i) < rows ? records[row_of(i)].lse.shift : 0;
-    pin(s, SCORES);
-}
-
 // Leaves `dp` multiplied by the derivative of the weights, and in `s` the weights that reached the values, less the
 // dropout's gain.
 INLINE void weigh_gradients(const Params *params, Corner at, const Early *early, bool edge, Bits visible, float *s,
                             float *dp, const float *lse) {
     if (has_cap(params))
         UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= fmaf(-s[i], s[i], 1);
-    finish_scores(params, at, early, s);
-    subtract_shifts(params, at, early, s);
-    if (MAY_CAP) recompute_weights(params, s, lse);
+    if (MAY_CAP) finish_weights(params, at, early, s, dp, lse);
+    else if (FORMED) follow_slope(params, at, dp);
     if (edge) {
         replace_unset(s, visible, 0);
-        if (MAY_CAP) replace_unset(dp, visible, 0); // the soft cap's slope may have brought a hidden key's NaN
+        if (MAY_CAP) replace_unset(dp, visible, 0); // a slope may have brought a hidden key's NaN
         pin(s, SCORES);
     }
     UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= s[i];
@@ -103,6 +110,23 @@ INLINE void weigh_gradients(const Params *params, Corner at, const Early *early,
         replace_unset(s, early->survivors, 0);
         pin(s, SCORES);
     }
+}
+
+INLINE void hide_where_infinite(const float *scores, Bits *visible) {
+    UNROLLED_FOR (int i = 0; i < SCORES; i++)
+        if (scores[i] == -INFINITY) visible->line[line_of(i)] &= ~(1U << bit_of(i));
+}
+
+// Adding -inf hides even a NaN. For gradients that have no rescue.
+INLINE void hide_by_terms(const Params *params, Corner at, const Early *early, Bits *visible) {
+    float added[SCORES] = {0};
+    if (has_function(params) && !has_form(params)) return;
+    if (present(&params->problem.bias)) add_bias(params, at, early, added);
+    if (has_form(params)) {
+        FormTerms terms;
+        load_terms(params, at, &terms), apply_form(params, at, terms, added);
+    }
+    hide_where_infinite(added, visible);
 }
 
 // Leaves dS in `dp`.

@@ -48,7 +48,7 @@ INLINE void rescue_lines(const Params *params, Corner at, int first, int stride,
     ROLLED_FOR (int line = first; agreed(line < 16 && place_of_line(at, line).row < at.sequence->queries);
                 line += stride)
         rescue_row(params, at.sequence, at.batch, place_of_line(at, line).head, place_of_line(at, line).row, columns,
-                   INDEXED, TAKES_BLOCKS);
+                   INDEXED, TAKES_BLOCKS, FORMED || SCORED);
 }
 
 // Where one line of a work tile goes: to the output, or as it is to the tile's partial.
@@ -71,6 +71,7 @@ INLINE Delivery deliver_line(const Params *params, const WorkTile *work_tile, in
         float lse;
         delivery.factor = finish_row(params, at.head, reference, sum, &lse);
         if (first) store_lse(p, work_tile->batch, at.head, token, lse);
+        if (GENERAL && first) store_maximum(params, work_tile->batch, at.head, token, reference, lse);
     }
     return delivery;
 }

@@ -11,12 +11,12 @@ INLINE void count_tile(const Params *params, Corner tile, Loads *loads, float *t
     float s[SCORES];
     Corner at = my_fragment(tile);
     Early early;
-    load_score_tile(params, tile, loads, false);
+    load_score_tile(params, tile, loads, false, false);
     Bits visible = visible_bits(&params->problem, at, true);
     start_early(params, at, &early);
     multiply_score_tile(params, tile, loads, s, NULL);
     cap_products(params, s);
-    finish_scores(params, at, &early, s);
+    finish_scores(params, at, &early, s, NULL);
     replace_unset(s, visible, -INFINITY);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         float before = top[r], added = 0;
@@ -27,7 +27,6 @@ INLINE void count_tile(const Params *params, Corner tile, Loads *loads, float *t
     }
 }
 
-// The tiles are numbered as the row blocks' rows are.
 INLINE float *statistics_of_tile(const RowBlocks *row_blocks, int64_t tile) {
     int per_row_block = row_blocks->rows / BIAS_TILE;
     return row_blocks->statistics + (tile + (tile - tile % per_row_block)) * BIAS_TILE;
@@ -36,15 +35,9 @@ INLINE float *statistics_of_tile(const RowBlocks *row_blocks, int64_t tile) {
 INLINE void recount_rows(const Params *params, uint32_t tile, Loads *loads) {
     const Problem *p = &params->problem;
     const RowBlocks *row_blocks = &params->row_blocks;
-    uint32_t per_row_block = row_blocks->rows / BIAS_TILE,
-             row_block = tile / per_row_block % row_blocks->row_blocks_per_head;
-    int head = tile / per_row_block / row_blocks->row_blocks_per_head,
-        batch = sequence_of_row_block(p, row_block, row_blocks->rows);
-    Sequence s = sequence_at(p, batch);
-    Corner at = {&s, batch, head};
-    at.row =
-        ((row_block - first_row_block(p, batch, s.q_start, row_blocks->rows)) * per_row_block + tile % per_row_block) *
-        BIAS_TILE;
+    Sequence s;
+    Corner at = corner_of_rows(params, tile, &s);
+    int batch = at.batch, head = at.head;
     float sink = present(&p->sinks) ? load_float(&p->sinks, index_of(&p->sinks, 0, head, 0, 0)) : -INFINITY;
     float top[2] = {fmaxf(sink, -FLT_MAX), fmaxf(sink, -FLT_MAX)};
     double sum[2];

@@ -1,7 +1,9 @@
 // The options that change scores. General variants test each at run time.
 #pragma once
 
+#include "kernels/fragment/interpreter.cuh"
 #include "kernels/fragment/masking.cuh"
+#include "kernels/fragment/score_form.cuh"
 #include "kernels/ptx/mma.cuh"
 
 // What can be had before the scores arrive, while the tensor cores work on them.
@@ -9,12 +11,13 @@ typedef struct {
     Bits survivors;            // backward only
     uint32_t shifted;          // likewise; see Signals
     uint32_t bias[SCORES / 2]; // pairs along the keys
+    FormTerms terms;           // if FORMED
 } Early;
 
 INLINE bool has_cap(const Params *params) { return MAY_CAP && (!GENERAL || params->problem.softcap != 0); }
 
 INLINE bool bias_comes_early(const Params *params, Corner at) {
-    if (DECODES || (GATHERS && !PORTABLE)) return false; // lines mix heads, or loading takes the registers
+    if (DECODES || (GATHERS && !PORTABLE) || TANGENT) return false; // lines mix heads, or the registers are taken
     return params->scoring.bias_in_pairs && at.key + (KEYS_DOWN ? 16 : WIDTH) <= at.sequence->keys &&
            at.row < at.sequence->queries;
 }
@@ -31,9 +34,10 @@ INLINE void load_bias_pairs(const View *bias, Corner at, uint32_t *pairs) {
 }
 
 INLINE void start_early(const Params *params, Corner at, Early *early) {
-    if (!GENERAL) return;
+    if (!GENERAL && !FORMED) return;
     *early = Early{}; // left unset, its registers would count as in use all through the loop
-    if (bias_comes_early(params, at)) load_bias_pairs(&params->problem.bias, at, early->bias);
+    if (FORMED) load_terms(params, at, &early->terms);
+    else if (bias_comes_early(params, at)) load_bias_pairs(&params->problem.bias, at, early->bias);
     if (BACKWARD && params->scoring.recounts) early->shifted = params->row_blocks.signals->shifted;
     if (BACKWARD && has_dropout(params)) early->survivors = survivor_bits(&params->problem, at);
 }
@@ -60,12 +64,15 @@ INLINE void add_bias_elements(View bias, int type, Corner at, float *s) {
     }
 }
 
-INLINE void add_bias(const Params *params, Corner at, const Early *early, float *s) {
-    const View *bias = &params->problem.bias;
-    if (BIASED || bias_comes_early(params, at)) add_bias_pairs(s, early->bias);
-    else if (at.sequence->queries == 0 || at.sequence->keys == 0) return;
-    else if (bias->type == EXA_FLOAT32) add_bias_elements(*bias, EXA_FLOAT32, at, s);
+INLINE void add_any_bias(const View *bias, Corner at, float *s) {
+    if (at.sequence->queries == 0 || at.sequence->keys == 0) return;
+    if (bias->type == EXA_FLOAT32) add_bias_elements(*bias, EXA_FLOAT32, at, s);
     else add_bias_elements(*bias, EXA_BFLOAT16, at, s); // or float16
+}
+
+INLINE void add_bias(const Params *params, Corner at, const Early *early, float *s) {
+    if (BIASED || bias_comes_early(params, at)) add_bias_pairs(s, early->bias);
+    else add_any_bias(&params->problem.bias, at, s);
 }
 
 INLINE void add_alibi(const View *alibi, Corner at, float *s) {
@@ -107,8 +114,8 @@ INLINE void cap_products(const Params *params, float *s) {
     pin(s, SCORES);
 }
 
-// Turns capped products into scores, in the unit of params->scoring.
-INLINE void finish_scores(const Params *params, Corner at, const Early *early, float *s) {
+// All that comes between the soft cap and a score function.
+INLINE void move_scores(const Params *params, Corner at, const Early *early, float *s) {
     if (!GENERAL) return;
     const Problem *p = &params->problem;
     if (params->scoring.to_unit != 1) {
@@ -120,12 +127,34 @@ INLINE void finish_scores(const Params *params, Corner at, const Early *early, f
     if (present(&p->bias)) add_bias(params, at, early, s);
 }
 
+INLINE bool has_function(const Params *params) { return FORMED || (SCORED && params->problem.score); }
+
+// Also multiplies `dp` by the function's derivative, unless that is NULL.
+INLINE void apply_function(const Params *params, Corner at, const Early *early, float *s, float *dp) {
+    if (!has_function(params)) return;
+    if (!has_form(params)) {
+        const ScoreFunction *function = &params->function;
+        return interpret(params, at, dp ? function->sloped : function->value, s, dp ? SECOND_MULTIPLIES : NO_SECOND,
+                         dp);
+    }
+    FormTerms terms = early->terms;
+    if (!FORMED) load_terms(params, at, &terms);
+    apply_form(params, at, terms, s);
+    if (dp) follow_slope(params, at, dp);
+}
+
+// Turns capped products into scores, in the unit of params->scoring. `dp` is as above.
+INLINE void finish_scores(const Params *params, Corner at, const Early *early, float *s, float *dp) {
+    move_scores(params, at, early, s);
+    apply_function(params, at, early, s, dp);
+}
+
 // All of the above in one go, for kernels that have nothing to do meanwhile. `my_holes` are positions without a key.
 INLINE void make_scores(const Params *params, Corner at, bool edge, uint32_t my_holes, float *s) {
     Early early;
     start_early(params, at, &early);
     cap_products(params, s);
-    finish_scores(params, at, &early, s);
+    finish_scores(params, at, &early, s, NULL);
     if (!RARELY(edge)) return;
     Bits visible = visible_bits(&params->problem, at, true);
     UNROLLED_FOR (int r = 0; r < 2; r++) visible.line[r] &= ~my_holes;

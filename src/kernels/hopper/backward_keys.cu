@@ -3,8 +3,9 @@
 //
 // Warp 0, the producer, keeps K and V and streams Q and dO past them (see key_tiles.cuh). In each step, a warp of the
 // first warpgroup hands what it made of the weights to its twin in the second (slopes_full).
-// Loads arrive on k_full, v_full and rows_full. The main loop runs `step`.
-#include "kernels/fragment/gradients.cuh"
+// Loads arrive on k_full, v_full and rows_full. The main loop runs `step`, or for the gradients' tangents
+// `move_values` and `move_keys`.
+#include "kernels/fragment/tangents.cuh"
 #include "kernels/hopper/key_tiles.cuh"
 
 static_assert(!FUSED && WARPGROUPS == 2 && TILE_KEYS == 64, "the warpgroups share their keys");
@@ -20,26 +21,35 @@ static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
 #define OWN ((Shared *)shared_memory)
 
+INLINE void send(const Cursor *at, const float *x) {
+    UNROLLED_FOR (int i = 0; i < SCORES; i += 4)
+        OWN->slopes[at->step % 2][at->warp][i / 4][lane()] = make_float4(x[i], x[i + 1], x[i + 2], x[i + 3]);
+    __syncwarp();
+    release(&OWN->slopes_full[at->step % 2][at->warp]);
+}
+
+INLINE void receive(const Cursor *at, float *x) {
+    barrier_wait(&OWN->slopes_full[at->step % 2][at->warp % 4], at->step / 2 & 1);
+    UNROLLED_FOR (int i = 0; i < SCORES; i += 4) {
+        float4 four = OWN->slopes[at->step % 2][at->warp % 4][i / 4][lane()];
+        x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
+    }
+}
+
 INLINE void send_slopes(const Params *params, const Cursor *at, Early *early, Bits visible, float *s) {
     const float *lse = TILES->statistics[at->rows.stage][0];
     float slopes[SCORES];
     UNROLLED_FOR (int i = 0; i < SCORES; i++) slopes[i] = 1;
     start_gradients(params, corner_at(at), early, s, lse);
     weigh_gradients(params, corner_at(at), early, at->flags & STEP_EDGE, visible, s, slopes, lse);
-    UNROLLED_FOR (int i = 0; i < SCORES; i += 4)
-        OWN->slopes[at->step % 2][at->warp][i / 4][lane()] =
-            make_float4(slopes[i], slopes[i + 1], slopes[i + 2], slopes[i + 3]);
-    __syncwarp();
-    release(&OWN->slopes_full[at->step % 2][at->warp]);
+    send(at, slopes);
 }
 
 INLINE void receive_slopes(const Params *params, const Cursor *at, const Early *early, float *dp) {
+    float slopes[SCORES];
     subtract_delta(params, early, dp, TILES->statistics[at->rows.stage][1]);
-    barrier_wait(&OWN->slopes_full[at->step % 2][at->warp % 4], at->step / 2 & 1);
-    UNROLLED_FOR (int i = 0; i < SCORES; i += 4) {
-        float4 x = OWN->slopes[at->step % 2][at->warp % 4][i / 4][lane()];
-        dp[i] *= x.x, dp[i + 1] *= x.y, dp[i + 2] *= x.z, dp[i + 3] *= x.w;
-    }
+    receive(at, slopes);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= slopes[i];
 }
 
 INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t *matrices, float *sums, bool add) {
@@ -73,6 +83,62 @@ INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t 
     at->step++;
 }
 
+// See fragment/tangents.cuh. The first warpgroup makes P and P', and hands them over in pairs.
+INLINE void move_values(const Params *params, Cursor *at, float *dv, bool add) {
+    const float *statistics = TILES->statistics[at->rows.stage][0];
+    const char *q = TILES->rows[at->rows.stage][0];
+    float s[SCORES], t[SCORES];
+    uint32_t moved[SCORES / 2];
+    await_rows(at);
+    mma_fence();
+    issue_scores(s, K_STEPS, TILES->k[0] + PRIMAL_OFFSET, 0, NULL, 0, q);
+    issue_scores(t, 2 * K_STEPS, TILES->k[0], 0, NULL, 0, q);
+    read_flags(at);
+    MMA_WAIT(1);
+    pin(s, SCORES);
+    make_visible_weights(params, corner_at(at), at->flags & STEP_EDGE, s, statistics);
+    await_rows(at); // passes at once, but keeps ptxas from hoisting the next wait above the exponentials
+    MMA_WAIT(0);
+    pin(t, SCORES);
+    if (at->flags & STEP_LAST) release(&TILES->k_empty[0]), release(&TILES->v_empty);
+    finish_score_tangents(params, corner_at(at), t, statistics + 2 * TILE_QUERIES);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) t[i] *= s[i], s[i] = float_of(pack_pair(TYPE, s[i], t[i]));
+    pack_fragment(moved, t);
+    mma_fence();
+    issue_weighted_sum(dv, D, moved, TILES->rows[at->rows.stage][D_OUT_TILE], add);
+    mma_commit();
+    send(at, s);
+    MMA_WAIT(0);
+    pin(dv, D / 2);
+    release_rows(at);
+    at->step++;
+}
+
+// The second makes dP and dP', and from all four dS and dS'.
+INLINE void move_keys(const Params *params, Cursor *at, float *dk, bool add) {
+    const float *statistics = TILES->statistics[at->rows.stage][0];
+    const char *q = TILES->rows[at->rows.stage][0], *d_out = TILES->rows[at->rows.stage][D_OUT_TILE];
+    float base[SCORES], moved[SCORES], pairs[SCORES];
+    await_rows(at);
+    mma_fence();
+    issue_scores(base, K_STEPS, TILES->v + PRIMAL_OFFSET, 0, NULL, 0, d_out);
+    issue_scores(moved, K_STEPS, TILES->v, 0, NULL, 0, d_out);
+    read_flags(at);
+    MMA_WAIT(0);
+    pin(base, SCORES), pin(moved, SCORES);
+    if (at->flags & STEP_LAST) release(&TILES->k_empty[0]), release(&TILES->v_empty);
+    subtract_delta(params, NULL, base, statistics + TILE_QUERIES);
+    subtract_delta(params, NULL, moved, statistics + 3 * TILE_QUERIES);
+    receive(at, pairs);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) {
+        float weight = half_of_pair(TYPE, bits_of(pairs[i]), false);
+        moved[i] = fmaf(base[i], half_of_pair(TYPE, bits_of(pairs[i]), true), moved[i] * weight), base[i] *= weight;
+    }
+    add_tangent_sums(dk, moved, q, base, q + QUERY_TILE_BYTES, add);
+    release_rows(at);
+    at->step++;
+}
+
 INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
     for (Cursor at = {warp}; await_work_tile(&at); at.work_tile++) {
         float sums[D / 2];
@@ -80,8 +146,9 @@ INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
         uint32_t matrices[4 * HELD_K_STEPS + 1];
         UNROLLED_FOR (int k = 0; k < HELD_K_STEPS; k++)
             load_tile_matrix(matrices + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, 16 * warp % TILE_KEYS, k);
-        WALK_IN_SEGMENTS(step(&a->params, &at, owns_dk, matrices, sums, add), at.flags & STEP_LAST,
-                         fold_sums(earlier, resumes, sums, 8 * k_steps_of(owns_dk)));
+        WALK_IN_SEGMENTS(!TANGENT ? step(&a->params, &at, owns_dk, matrices, sums, add)
+                                  : (owns_dk ? move_keys : move_values)(&a->params, &at, sums, add),
+                         at.flags & STEP_LAST, fold_sums(earlier, resumes, sums, 8 * k_steps_of(owns_dk)));
 
         await_rows(&at);
         store_gradient(a, &at, owns_dk, sums, 0);
@@ -102,8 +169,8 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
         if (warp == 0) produce(&a);
     } else {
         TAKE_REGISTERS(CONSUMER_REGISTERS);
-        // Products of different sizes need a copy of the code for each warpgroup.
-        if ((int)VALUES == D) consume(&a, warp - 4, warp >= 8);
+        // Different products need a copy of the code for each warpgroup.
+        if ((int)VALUES == D && !TANGENT) consume(&a, warp - 4, warp >= 8);
         else if (warp >= 8) consume(&a, warp - 4, true);
         else consume(&a, warp - 4, false);
     }

@@ -8,7 +8,7 @@ static_assert(sizeof(BiasSums) <= offsetof(Shared, full), "the sums take the til
 KERNEL __launch_bounds__(128) KERNEL_NAME(const __grid_constant__ Arguments a) {
     Loads loads = start_loads(&a);
     for (int64_t tile = blockIdx.x; tile < bias_tiles(&a.params.problem) * a.params.bias_slices; tile += gridDim.x) {
-        own_tile(&a.params, tile, &loads, *(BiasSums *)shared_memory);
+        own_tile(&a.params, tile, &loads, *(BiasSums *)shared_memory, add_tile);
         fence_shared();
         __syncthreads();
     }

@@ -34,6 +34,9 @@ INLINE void finish_rows(const Params *params, uint32_t work_tile, int warp, cons
     } else {
         finish_rows_of_head(params, slab.head, 2, rows->reference, sums, factor, lse);
         if (writes) store_lse(&params->problem, slab.batch, slab.head, slab.token + line, is_low ? lse[0] : lse[1]);
+        if (GENERAL && writes)
+            store_maximum(params, slab.batch, slab.head, slab.token + line,
+                          is_low ? rows->reference[0] : rows->reference[1], is_low ? lse[0] : lse[1]);
     }
     if (FP8) factor[0] *= rows->value_scale, factor[1] *= rows->value_scale;
     __syncwarp();

@@ -11,10 +11,11 @@ enum { FUSED = K_STAGES == 2, STATISTICS_BYTES = 2 * TILE_QUERIES * sizeof(float
 typedef struct {
     Queues queues;
     Barrier k_full[K_STAGES], k_empty[K_STAGES], v_full, v_empty, rows_full[Q_STAGES], rows_empty[Q_STAGES];
-    __align__(16) float statistics[Q_STAGES][2][TILE_QUERIES];
-    __align__(1024) char k[K_STAGES][KEY_TILE_BYTES];
-    char v[VALUE_TILE_BYTES];
-    char rows[Q_STAGES][2][QUERY_TILE_BYTES]; // Q and dO, or after a work tile's last step the staging for dK and dV
+    __align__(16) float statistics[Q_STAGES][2 + 2 * TANGENT][TILE_QUERIES];
+    __align__(1024) char k[K_STAGES][PRIMAL_OFFSET + KEY_TILE_BYTES];
+    char v[PRIMAL_OFFSET + VALUE_TILE_BYTES];
+    char rows[Q_STAGES][D_OUT_TILE + 1]
+             [QUERY_TILE_BYTES]; // Q and dO, or after a work tile's last step the staging for dK and dV
 } KeyTiles;
 
 #define TILES ((KeyTiles *)shared_memory)
@@ -42,8 +43,7 @@ INLINE void hand_over_staging(Producer *producer) {
 INLINE void load_values(const Arguments *a, const Producer *producer, const WorkTile *work_tile) {
     await_empty(&TILES->v_empty, ~producer->work_tiles & 1);
     if (!elected()) return;
-    barrier_expect(&TILES->v_full,
-                   load_tile(TILES->v, TILE_KEYS, VALUE_BOXES, &a->v, tile_slab(work_tile), &TILES->v_full));
+    barrier_expect(&TILES->v_full, load_key_tile(TILES->v, VALUE_BOXES, &a->v, tile_slab(work_tile), &TILES->v_full));
 }
 
 INLINE void load_step(const Arguments *a, Producer *producer, const WorkTile *work_tile, QueryBlock block,
@@ -68,11 +68,14 @@ INLINE void load_step(const Arguments *a, Producer *producer, const WorkTile *wo
     else await_empty(&TILES->rows_empty[stage], producer->rows.phase);
     if (elected()) {
         int bytes = load_tile(TILES->rows[stage][0], TILE_QUERIES, BOXES, &a->q, slab, full);
-        bytes += load_tile(TILES->rows[stage][1], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
-        load_bytes(shared_address(TILES->statistics[stage]),
-                   a->params.row_blocks.statistics + (int64_t)block.row_block * 2 * TILE_QUERIES, STATISTICS_BYTES,
-                   full);
-        barrier_expect(full, bytes + STATISTICS_BYTES);
+        bytes += load_tangent(TILES->rows[stage][1], TILE_QUERIES, &a->q, slab, full);
+        bytes += load_tile(TILES->rows[stage][D_OUT_TILE], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
+        const RowBlocks *all = &a->params.row_blocks;
+        UNROLLED_FOR (int i = 0; i <= TANGENT; i++)
+            load_bytes(shared_address(TILES->statistics[stage][2 * i]),
+                       (i ? all->tangent_statistics : all->statistics) + (int64_t)block.row_block * 2 * TILE_QUERIES,
+                       STATISTICS_BYTES, full);
+        barrier_expect(full, bytes + (1 + TANGENT) * STATISTICS_BYTES);
     }
     advance(&producer->rows, Q_STAGES), producer->steps++;
 }
@@ -118,8 +121,7 @@ INLINE void produce(const Arguments *a) {
         await_empty(&TILES->k_empty[stage], ~(producer.work_tiles / K_STAGES) & 1);
         Barrier *full = &TILES->k_full[stage];
         if (elected())
-            barrier_expect(
-                full, exists ? load_tile(TILES->k[stage], TILE_KEYS, BOXES, &a->k, tile_slab(work_tile), full) : 0);
+            barrier_expect(full, exists ? load_key_tile(TILES->k[stage], BOXES, &a->k, tile_slab(work_tile), full) : 0);
         if (!exists) break;
         produce_tile(a, &producer, work_tile);
     }

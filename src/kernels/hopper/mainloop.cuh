@@ -11,7 +11,7 @@
 
 static_assert(HELD_K_STEPS == 0 || HELD_K_STEPS == K_STEPS, "Q is held whole or not at all");
 enum { MAY_REDO = LATE_GUARD && !BOUNDED }; // a step's scores, so its K and Q are kept for longer
-static_assert(!LATE_GUARD || !GENERAL, "the late guard cannot redo what a general variant adds to scores");
+static_assert(!LATE_GUARD || !(GENERAL || FORMED), "the late guard cannot redo what a general variant adds to scores");
 // A rescaling of the output hides under the next scores. In decoding, ptxas would then wait for those, dropout has no
 // registers to carry it there, and at head size 64 it costs 4%.
 enum { RESCALES_LATE = D > 64 && !DECODES && (int)KIND != DROPPED_KIND };
@@ -109,7 +109,7 @@ INLINE void scale_products(Consumer *c) {
 
 INLINE void complete_scores(Consumer *c, const Params *params) {
     scale_products(c);
-    finish_scores(params, corner_at(params, &c->at), &c->early, c->s);
+    finish_scores(params, corner_at(params, &c->at), &c->early, c->s, NULL);
     if (c->at.flags & STEP_EDGE) replace_unset(c->s, c->visible, -INFINITY);
 }
 

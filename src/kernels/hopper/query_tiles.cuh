@@ -5,8 +5,8 @@
 #include "kernels/hopper/pipeline.cuh"
 
 enum {
-    KEPT_TILES = BACKWARD ? 2 : 1,
-    KEY_STAGE_BYTES = (1 + WIDENS) * KEY_TILE_BYTES, // FP8 values arrive behind their keys
+    KEPT_TILES = D_OUT_TILE + (BACKWARD && !JVP),
+    KEY_STAGE_BYTES = (1 + WIDENS + TANGENT) * KEY_TILE_BYTES, // FP8 values arrive behind their keys
     HAS_SCHEDULER = !DECODES,
     DEQUANTIZING_WARPS = WIDENS ? LOADER_WARPS : 0,
     VALUE_WARPS = GATHERS && !MLA ? LOADER_WARPS / 2 : 0,
@@ -32,7 +32,7 @@ typedef struct {
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each missing page's key, and hidden pick
     __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
     char k[K_STAGES + BIASED * 2 * TILE_QUERIES * TILE_KEYS / KEY_STAGE_BYTES][KEY_STAGE_BYTES]; // and then the bias
-    char v[V_STAGES][MLA ? HANDOVER_BYTES / V_STAGES : (1 + HALVES) * VALUE_TILE_BYTES];
+    char v[V_STAGES][MLA ? HANDOVER_BYTES / V_STAGES : (1 + HALVES + TANGENT) * VALUE_TILE_BYTES];
 } QueryTiles;
 
 #define TILES ((QueryTiles *)shared_memory)

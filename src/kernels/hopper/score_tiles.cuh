@@ -23,15 +23,15 @@ INLINE Loads start_loads(const Arguments *a) {
     return Loads{a, 0};
 }
 
-INLINE void load_score_tile(const Params *params, Corner tile, Loads *loads, bool with_dp) {
+INLINE void load_score_tile(const Params *params, Corner tile, Loads *loads, bool with_dp, bool same_rows) {
     if (threadIdx.x) return;
     const Arguments *a = loads->arguments;
     const Sequence *s = tile.sequence;
     Slab rows = {tile.batch, tile.head, s->q_start + tile.row, min(s->queries - tile.row, BIAS_TILE)};
     Slab keys = {tile.batch, tile.head / params->group, s->k_start + tile.key, min(s->keys - tile.key, BIAS_TILE)};
-    int bytes = load_tile(OWN->q, BIAS_TILE, BOXES, &a->q, rows, &OWN->full);
+    int bytes = same_rows ? 0 : load_tile(OWN->q, BIAS_TILE, BOXES, &a->q, rows, &OWN->full);
     bytes += load_tile(OWN->k, BIAS_TILE, BOXES, &a->k, keys, &OWN->full);
-    if (with_dp) bytes += load_tile(OWN->d_out, BIAS_TILE, BOXES, &a->d_out, rows, &OWN->full);
+    if (with_dp && !same_rows) bytes += load_tile(OWN->d_out, BIAS_TILE, BOXES, &a->d_out, rows, &OWN->full);
     if (with_dp) bytes += load_tile(OWN->v, BIAS_TILE, BOXES, &a->v, keys, &OWN->full);
     barrier_expect(&OWN->full, bytes);
 }

@@ -23,7 +23,7 @@ INLINE void differentiate_rows(const Params *params, const WorkTile *tile, int h
     uint32_t pairs[SCORES / 2];
     Corner at = corner_of(params, tile, head);
     Early early;
-    load_statistics(params, at, lse, delta);
+    load_statistics(params, at, false, lse, delta);
     start_early(params, at, &early);
     await_tiles();
     multiply_plane(params, s, Q_TILE, K_TILE), multiply_plane(params, dp, D_OUT_TILE, V_TILE);

@@ -37,7 +37,7 @@ INLINE void scale_products(Source source, const Operands *x, float *s) {
 
 INLINE void make_scores(const Params *params, Corner at, Range seen_by_all, Source source, float *s) {
     cap_products(params, s);
-    finish_scores(params, at, NULL, s);
+    finish_scores(params, at, NULL, s, NULL);
     uint32_t read = __ballot_sync(ALL_LANES, source.k != 0);
     if (read == low_bits(WIDTH) && covers(seen_by_all, at.key, WIDTH) &&
         !(ROW_LISTS && has_row_lists(&params->problem)))

@@ -11,6 +11,8 @@ enum {
     KEY_TILE_BYTES = TILE_KEYS * BOXES * ROW_BYTES,
     VALUE_TILE_BYTES = TILE_KEYS * VALUE_BOXES * ROW_BYTES,
 };
+// Tangents lie beside their tensors: Q and Q', then K' and K, so that one product gives Q K' + Q' K. V is like K.
+enum { PRIMAL_OFFSET = TANGENT * KEY_TILE_BYTES, D_OUT_TILE = 1 + TANGENT };
 // Of the tile that gives a fragment its lines.
 enum { HEIGHT = KEYS_DOWN ? TILE_KEYS : TILE_QUERIES };
 
@@ -41,6 +43,22 @@ INLINE int load_rows(void *to, int tile_rows, int rows, int boxes, const InputMa
 
 INLINE int load_tile(void *to, int tile_rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
     return load_rows(to, tile_rows, tile_rows, boxes, input, slab, barrier);
+}
+
+// An absent tangent is zeros.
+INLINE int load_tangent(void *to, int tile_rows, const InputMap *input, Slab slab, Barrier *barrier) {
+    UNROLLED_FOR (int box = 0; box < TANGENT * BOXES; box++) {
+        uint32_t room = shared_address(to) + box * tile_rows * ROW_BYTES;
+        if (input->has_tangent && has_box(&input->map, slab, box)) load_box(room, &input->tangent, slab, box, barrier);
+        else load_bytes(room, empty_box, tile_rows * ROW_BYTES, barrier);
+    }
+    return TANGENT * BOXES * tile_rows * ROW_BYTES;
+}
+
+// Of K or V, with its tangent.
+INLINE int load_key_tile(char *to, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
+    int bytes = load_tile(to + PRIMAL_OFFSET, TILE_KEYS, boxes, input, slab, barrier);
+    return bytes + load_tangent(to, TILE_KEYS, input, slab, barrier);
 }
 
 INLINE void prefetch_tile(const InputMap *input, Slab slab) {
@@ -86,6 +104,18 @@ INLINE void issue_weighted_sum(float *sums, int columns, const uint32_t *weights
     issue_weighted_k_steps(sums, columns, weights, positions, add, Range{0, WIDTH / 16});
 }
 
+// sums (+)= moved x `rows` + base x their `tangents`, and waits for it; see fragment/tangents.cuh.
+INLINE void add_tangent_sums(float *sums, const float *moved, const void *rows, const float *base, const void *tangents,
+                             bool add) {
+    uint32_t packed[2][SCORES / 2];
+    pack_fragment(packed[0], moved), pack_fragment(packed[1], base);
+    mma_fence();
+    issue_weighted_sum(sums, D, packed[0], rows, add), issue_weighted_sum(sums, D, packed[1], tangents, true);
+    mma_commit();
+    MMA_WAIT(0);
+    pin(sums, D / 2);
+}
+
 // Writing a warp's 16 rows of accumulators to a tensor. Warps store on their own, so no CTA-wide barrier is needed.
 
 INLINE Slab warp_slab(Slab tile, int first_row) {
@@ -115,8 +145,8 @@ INLINE void stage_box(uint32_t staging, const float *x, int k_steps, const float
     }
 }
 
-// This warp's own room for boxes on their way out, used in turn. One variant needs half of it for keys.
-enum { STAGING_BOXES = D == 192 ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
+// This warp's own room for boxes on their way out, used in turn. Some variants have room for only one.
+enum { STAGING_BOXES = D == 192 || (TANGENT && D == 64) ? 1 : 2, STAGING_BYTES = STAGING_BOXES * WARP_BOX_BYTES };
 
 INLINE void store_float32_rows(Destination to, int rows, int columns, int first_box, const float *x, int k_steps,
                                const float *factor) {

@@ -4,7 +4,7 @@
 // 1. Here, a CTA for some heads and picks of a list makes their weights P and dS, and stores them.
 // 2. Here again, a CTA either sums a slice of dQ = dS K, or stores some picks' shares of dK = dS' Q and dV = P' dO.
 // 3. support/mentions.cuh adds each key's shares in the order of their tokens.
-#include "kernels/fragment/gradients.cuh"
+#include "kernels/fragment/table_gradients.cuh"
 #include "kernels/portable/store.cuh"
 #include "kernels/portable/tile_product.cuh"
 
@@ -59,16 +59,28 @@ INLINE void store_weights(Matrix to, const float *x) {
     }
 }
 
+// A row whose LSE is too coarse, or NaN, is left to the rescue.
+INLINE void train_tables(const Params *params, Corner at, const Early *early, Bits visible, const float *products,
+                         const float *dp, const float *lse, const float *delta) {
+    float s[SCORES], ds[SCORES];
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = products[i], ds[i] = dp[i];
+    UNROLLED_FOR (int r = 0; r < 2; r++)
+        if (!isfinite(lse[r])) visible.line[r] = 0;
+    make_new_gradients(params, at, early, visible, s, ds, lse, delta);
+    add_table_gradients(params, at, s, ds, add_one_by_one);
+}
+
 // Of the fragment at a `line` of the tile. `holes` has a bit for each of its picks.
 INLINE void make_gradients(const Params *params, int line, int pick, const uint32_t *holes, float *s, float *dp) {
     Corner at = {&own.tile.sequence,     own.tile.batch, own.tile.head, own.tile.first + line, pick, {},
                  (uint32_t)params->group};
     float lse[2], delta[2];
     Early early;
-    load_statistics(params, at, lse, delta);
+    load_statistics(params, at, false, lse, delta);
     start_early(params, at, &early);
     Bits visible = visible_bits(&params->problem, at, true);
     UNROLLED_FOR (int r = 0; r < 2; r++) visible.line[r] &= ~my_positions(holes);
+    if (SCORED && params->function.slices) train_tables(params, at, &early, visible, s, dp, lse, delta);
     start_gradients(params, at, &early, s, lse);
     finish_gradients(params, at, &early, true, visible, s, dp, lse, delta);
 }

@@ -15,7 +15,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
         int columns = SUMS_BOTH ? max(p->head_size, p->value_size) : of_values ? p->value_size : p->head_size;
         ROLLED_FOR (int column = 0; column < columns; column += SLICE) {
             float sums[SLICE / 2], dv[SLICE / 2];
-            sum_slice(&params, of_values, column, sums, dv);
+            if (TANGENT) sum_tangent_slice(&params, of_values, column, sums);
+            else sum_slice(&params, of_values, column, sums, dv);
             store_slice(&params, of_values, column, sums);
             if (SUMS_BOTH) store_slice(&params, true, column, dv);
         }

@@ -6,11 +6,12 @@ KERNEL __launch_bounds__(THREADS, RESIDENTS) KERNEL_NAME(const __grid_constant__
     const Problem *p = &params.problem;
     const WorkTile *work_tile = &own.work_tile;
     if (!take_tile(&params, blockIdx.x)) return;
-    ROLLED_FOR (int column = 0; column < p->head_size; column += SLICE) {
+    ROLLED_FOR (int column = 0; column < columns_of_dq(p); column += SLICE) {
         float sums[SLICE / 2];
-        sum_slice(&params, false, column, sums, NULL);
+        if (TANGENT) sum_tangent_slice(&params, JVP, column, sums);
+        else sum_slice(&params, false, column, sums, NULL);
         store_fragments(query_gradient(p, &params.partials, work_tile->partial, &work_tile->sequence, work_tile->batch,
                                        HeadRow{work_tile->head, work_tile->first}, 16 * my_warp(), column),
-                        sums, 1, SLICE, params.scoring.after_gain);
+                        sums, 1, SLICE, JVP ? 1 : params.scoring.after_gain);
     }
 }

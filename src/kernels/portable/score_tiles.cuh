@@ -15,7 +15,7 @@ INLINE Bands factors_of(const Params *params, Corner at, bool second) {
                  from_row(key_rows(p, at.sequence, at.batch, at.head / params->group, second), at.key)};
 }
 
-INLINE void load_score_tile(const Params *params, Corner tile, Loads *loads, bool) {
+INLINE void load_score_tile(const Params *params, Corner tile, Loads *loads, bool, bool) {
     load_bands(loads->stage, factors_of(params, tile, false));
 }
 

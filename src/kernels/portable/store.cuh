@@ -67,7 +67,7 @@ INLINE Region query_gradient(const Problem *p, const Partials *partials, int par
                              HeadRow first, int line, int column) {
     return Region{destination_of(partials, partial, line, 0, &p->dq, batch, first.head, s->q_start + first.row + line),
                   s->queries - first.row - line,
-                  {column, p->head_size}};
+                  {column, JVP ? p->value_size : p->head_size}};
 }
 
 // Of dK, or of dV if `second`, from a `line` of the tile.

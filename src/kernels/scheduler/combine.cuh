@@ -121,7 +121,10 @@ INLINE bool store_combined_output(const Params *params, const Partial *partial, 
     const Problem *p = &params->problem;
     int head = piece.at.head, token = partial->start + piece.at.row;
     float lse, factor = writes ? finish_row(params, head, combined->top, combined->total, &lse) : 0;
-    if (writes && piece.column == 0) store_lse(p, partial->batch, head, token, lse);
+    if (writes && piece.column == 0) {
+        store_lse(p, partial->batch, head, token, lse);
+        store_maximum(params, partial->batch, head, token, combined->top, lse);
+    }
     store_piece(&p->out, partial, piece.at, piece.column, writes, combined->sums, factor);
     if (RARELY(present(&p->out_rest)) && writes)
         UNROLLED_FOR (int j = 0; j < COLUMN_MULTIPLE; j += 2)
@@ -181,7 +184,7 @@ SELDOM_CALLED void rescue_units(const Combining *job) {
                 Piece piece = piece_at(all, partial, spread, task, i);
                 if (piece.exists)
                     rescue_row(params, &s, partial->batch, piece.at.head, piece.at.row,
-                               Range{piece.column, piece.column + COLUMN_MULTIPLE * together}, true, true);
+                               Range{piece.column, piece.column + COLUMN_MULTIPLE * together}, true, true, true);
             }
     }
 }

@@ -67,7 +67,7 @@ INLINE void help(const Preparation *job, uint32_t cta, uint32_t ctas) {
         ROLLED_FOR (uint32_t i = thread; i <= p->batch; i += threads)
             report_fault(p->report, judge_bound(p, of_keys ? &p->cu_seqlens_k : &p->cu_seqlens, of_keys, i));
     audit_sequences(p, cta, ctas);
-    ROLLED_FOR (int of_keys = 0; has_unused_rows(p) && of_keys <= p->backward; of_keys++)
+    ROLLED_FOR (int of_keys = 0; has_unused_rows(p) && of_keys <= present(&p->dk); of_keys++)
         clear_unused(p, of_keys, thread, threads);
     if (present(&job->mask_spans)) find_mask_spans(job, thread / 32, threads / 32);
     ROLLED_FOR (uint32_t i = thread; i < job->key_span_words; i += threads) job->key_spans[i] = 0;

@@ -41,6 +41,11 @@ typedef struct {
 } KeyStaging;
 
 typedef struct {
+    Score *to;
+    Score score;
+} ScoreStaging;
+
+typedef struct {
     MaskJob job;
     bool writes_tiles;
 } MaskCut;

@@ -71,7 +71,7 @@ INLINE void write_statistics(const Params *params, const RowBlock *row_block, Ou
     const Problem *p = &params->problem;
     int rows = params->row_blocks.rows;
     float *statistics = params->row_blocks.statistics + index * 2 * rows;
-    bool float32 = form == FLOAT32_CALL;
+    bool float32 = form == FLOAT32_CALL, of_tangents = params->row_blocks.of_tangents;
     for (int i = threadIdx.x / ROW_LANES; i < rows; i += 2 * ROWS_AT_ONCE) {
         int r = threadIdx.x % ROW_LANES, mine = i + r * ROWS_AT_ONCE,
             token = row_block->sequence.q_start + row_block->rows.begin + mine;
@@ -95,7 +95,8 @@ INLINE void write_statistics(const Params *params, const RowBlock *row_block, Ou
         RowRecord record = {as_fine_lse(lse), lse == -INFINITY ? 0 : (r ? sums[1] : sums[0]) - d_lse};
         statistics[mine] = is_coarse(p, lse) ? NAN : record.lse.log_sum * (float32 ? 1 : LOG2_E);
         statistics[rows + mine] = (float)record.delta * params->scoring.gain;
-        if (params->scoring.recounts || present(&p->d_sinks)) p->records[index * rows + mine] = record;
+        if (of_tangents) statistics[mine] = exists ? lse : 0;
+        else if (params->scoring.recounts || present(&p->d_sinks)) p->records[index * rows + mine] = record;
     }
 }
 

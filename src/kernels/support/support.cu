@@ -9,5 +9,6 @@
 #include "kernels/support/preprocess.cuh"
 #include "kernels/support/quantize.cuh"
 #include "kernels/support/rescue.cuh"
+#include "kernels/support/score.cuh"
 #include "kernels/support/stage.cuh"
 #include "kernels/support/unused.cuh"

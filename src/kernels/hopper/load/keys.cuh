@@ -34,7 +34,7 @@ INLINE Slab box_at(const Arguments *a, uint32_t work_tile, int line) {
 INLINE void prefetch_queries(const Arguments *a, uint32_t work_tile) {
     if (elected())
         ROLLED_FOR (int line = 0; line < TILE_QUERIES; line += lines_in_box(a))
-            UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
+            UNROLLED_FOR (int i = 0; i < KEPT_TILES; i += D_OUT_TILE)
                 prefetch_tile(i ? &a->d_out : &a->q, box_at(a, work_tile, line));
     __syncwarp();
 }
@@ -85,9 +85,11 @@ INLINE void load_queries(const Arguments *a, Producer *producer, const WorkTile 
     await_empty(&TILES->q_empty[producer->q.stage], producer->q.phase);
     if (elected()) {
         Barrier *full = &TILES->q_full[producer->q.stage];
-        int bytes = 0;
+        int bytes = TANGENT ? load_tangent(TILES->q[producer->q.stage][TANGENT], TILE_QUERIES, &a->q,
+                                           box_at(a, producer->work_tiles, 0), full)
+                            : 0;
         ROLLED_FOR (int line = 0; line < TILE_QUERIES; line += lines_in_box(a))
-            UNROLLED_FOR (int i = 0; i < KEPT_TILES; i++)
+            UNROLLED_FOR (int i = 0; i < KEPT_TILES; i += D_OUT_TILE)
                 bytes += load_rows(TILES->q[producer->q.stage][i] + line * ROW_BYTES, TILE_QUERIES, lines_in_box(a),
                                    i ? (int)VALUE_BOXES : BOXES, i ? &a->d_out : &a->q,
                                    box_at(a, producer->work_tiles, line), full);
@@ -132,7 +134,7 @@ INLINE void load_keys(const Arguments *a, Producer *producer, const WorkTile *wo
         if (!GATHERS && !has_pages(&a->params)) {
             Barrier *full = &TILES->k_full[producer->k.stage];
             char *room = TILES->k[producer->k.stage];
-            int bytes = load_tile(room, TILE_KEYS, BOXES, &a->k, step.slab, full);
+            int bytes = load_key_tile(room, BOXES, &a->k, step.slab, full);
             if (WIDENS) bytes += load_tile(room + KEY_TILE_BYTES, TILE_KEYS, BOXES, &a->v, step.slab, full);
             barrier_expect(full, bytes);
         }
@@ -222,7 +224,7 @@ INLINE void follow_with_values(const Arguments *a) {
         Barrier *full = &TILES->v_full[state.stage];
         Slab slab = step->slab;
         if (FP8 && step->flags & STEP_NO_VALUES) slab.rows = 0;
-        barrier_expect(full, load_tile(TILES->v[state.stage], TILE_KEYS, VALUE_BOXES << HALVES, &a->v, slab, full));
+        barrier_expect(full, load_key_tile(TILES->v[state.stage], VALUE_BOXES << HALVES, &a->v, slab, full));
     }
 }
 
