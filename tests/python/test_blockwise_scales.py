@@ -152,9 +152,9 @@ def test_a_few_latent_heads_over_several_segments(backend):
 
 
 def test_a_vast_8_bit_latent_call_can_be_planned():
-    q = torch.empty(60000, 1, 32, 576, dtype=torch.bfloat16, device="meta")
-    pool = torch.empty(9, 64, 1, 576, dtype=torch.float8_e4m3fn, device="meta")
-    table, lengths = (torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((60000, 8192), (60000,)))
+    q = torch.empty(1, 1, 32, 576, dtype=torch.bfloat16).expand(60000, -1, -1, -1)
+    pool = torch.empty(9, 64, 1, 576, dtype=torch.float8_e4m3fn)
+    table, lengths = (torch.zeros((), dtype=torch.int32).expand(shape) for shape in ((60000, 8192), (60000,)))
     plan = exattn.explain(q, pool, pool[..., :512], page_table=table, kv_lengths=lengths, device="h100")
     assert "latent" in plan.kernel
 
