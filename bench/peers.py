@@ -56,11 +56,13 @@ def pytorch(device: str, *gpu_backends: str) -> dict[str, Attention]:
     return {"torch": sdpa(None)} if device == "cpu" else {name: sdpa(GPU_BACKENDS[name]) for name in gpu_backends}
 
 
-def flex(visible: Callable[..., Tensor], length: int, score: Callable[..., Tensor] | None = None) -> Attention:
-    """FlexAttention, on the GPU: on the CPU it has no backward pass."""
+def flex(
+    visible: Callable[..., Tensor], length: int, score: Callable[..., Tensor] | None = None, device: str = "cuda"
+) -> Attention:
+    """Compiled FlexAttention. On the CPU it has no backward pass."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    blocks = create_block_mask(visible, None, None, length, length, "cuda")
+    blocks = create_block_mask(visible, None, None, length, length, device)
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return lambda *inputs: compiled(*(t.transpose(1, 2) for t in inputs), score, blocks).transpose(1, 2)
 

@@ -5,7 +5,6 @@ import weakref
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import exattn
 from checking import assert_near, assert_same_bits, normal
@@ -72,20 +71,6 @@ def test_a_loss_on_the_lse_alone():
     theirs = torch.autograd.grad((torch.einsum("bqhd,bkhd->bhqk", q, k) / 4).logsumexp(-1).sum(), (q, k))
     for name, found, expected in zip(("dq", "dk", "dv"), ours, (*theirs, 0), strict=True):
         assert_near(name, found, expected, 1e-5)
-
-
-def test_a_second_derivative_fails_instead_of_being_zero():
-    q, k, v = leaves()
-    (dq,) = torch.autograd.grad(exattn.attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (dq.square().sum() + q.sum()).backward()
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_forward_mode_derivative_is_refused():
-    q = torch.randn(1, 4, 1, 8)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        exattn.attention(forward_ad.make_dual(q, q), q, q)
 
 
 def test_slopes_that_require_grad_are_refused():

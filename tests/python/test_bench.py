@@ -11,7 +11,20 @@ import exattn
 
 sys.path.append(str(Path(__file__).parents[2]))
 from bench import __main__ as bench
-from bench import cells, decoding, engine, lengths, machine, packed_llama, reports, sparse, swin, traffic
+from bench import (
+    cells,
+    decoding,
+    derivatives,
+    engine,
+    lengths,
+    machine,
+    packed_llama,
+    reports,
+    scores,
+    sparse,
+    swin,
+    traffic,
+)
 
 pytestmark = [pytest.mark.unguarded]
 
@@ -47,6 +60,23 @@ def test_latent_and_sparse_calls_are_timed(monkeypatch, capsys):
     monkeypatch.setattr(machine.Cpu, "bandwidth", 1e9)
     assert run(monkeypatch, bench.main, "latent", "sparse", "--device=cpu", "--rounds=1") == 0
     assert "backward q3" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_score_functions_and_derivatives_are_checked_and_timed(monkeypatch, capsys):
+    monkeypatch.setitem(scores.SHAPES, "cpu", (2, 100, 2, 16))
+    monkeypatch.setitem(derivatives.SHAPES, "cpu", (2, 100, 2, 16))
+    assert run(monkeypatch, bench.main, "interpreted", "jvp", "hvp", "--device=cpu", "--rounds=1") == 0
+    cpu = machine.Cpu("cpu", torch.float32)
+    scores.rates(cpu, 1, scores.common(cpu))
+    printed = capsys.readouterr().out
+    assert [printed.count(text) for text in ("GFLOP/s", "forward passes", "of its memory")] == [6, 2, 1]
+
+    right = exattn.attention
+    monkeypatch.setattr(exattn, "attention", lambda *qkv, **options: right(*qkv, **options, scale=0.3))
+    for group in ("interpreted", "jvp", "hvp"):
+        with pytest.raises(SystemExit, match="does not agree"):
+            run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1")
 
 
 def test_a_step_through_the_engines_back_end_is_checked_and_timed(monkeypatch, capsys):

@@ -27,7 +27,7 @@ def keywords_of(function):
 
 
 FORWARD, BACKWARD = keywords_of(exattn.attention), keywords_of(exattn.backward)
-RESULTS = ("out", "return_lse")  # the keywords that `backward` does not share
+RESULTS = ("out", "return_lse", "return_max")  # the keywords that `backward` does not share
 GENERATOR = torch.Generator().manual_seed(0)
 
 
@@ -100,6 +100,8 @@ SAMPLES = {
     "key_block": [Sample(2, None, {"key_indices": INDICES // 2})],
     "k_tail": tail_of("k"),
     "v_tail": tail_of("v"),
+    "score": [Sample(lambda s, b, h, i, j: s * 2, {"score.tables": ()})],
+    "return_max": [Sample(True, {"row_max": exattn.attention(Q, K, V, return_max=True)[1]}, None, False)],
     # Those of `backward` alone.
     "d_lse": [Sample(normal(2, 5, 5))],
     "dq": [Sample(torch.empty(Q.shape))],
@@ -140,6 +142,11 @@ def route(name):
     return Allocations() if name == "dispatcher" else nullcontext()
 
 
+def refused_outside_pytorch(keyword, way):
+    is_refused = keyword == "score" and way in ("numpy", "jax")
+    return pytest.raises(NotImplementedError, match=r"score .* only PyTorch") if is_refused else nullcontext()
+
+
 def to_numpy(x):
     return x.float().numpy().astype(ml_dtypes.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
 
@@ -150,7 +157,7 @@ def for_route(name, arguments):
 
 def test_the_table_has_the_keywords_of_the_signature():
     listed = {option.keyword.partition("[")[0].partition(".")[0] for option in OPTIONS.values() if option.keyword}
-    assert listed == FORWARD.keys() - RESULTS
+    assert listed == FORWARD.keys() - {*RESULTS, "score"}  # a function, which becomes steps and tables
 
 
 def test_the_defaults_of_the_signature_give_no_field(passes):
@@ -170,9 +177,9 @@ def test_other_keywords_are_refused(name, value):
 def test_forward(passes, keyword, way):
     for arguments, expected, _ in calls_with(keyword):
         given = for_route(way, arguments)
-        with route(way):
+        with route(way), refused_outside_pytorch(keyword, way):
             exattn.attention(**given)
-        assert_arrived(expected, passes.pop())
+            assert_arrived(expected, passes.pop())
 
 
 @pytest.mark.parametrize("way", ["eager", "dispatcher"])
@@ -194,7 +201,8 @@ def test_backward(passes, keyword, way):
     for arguments, expected, has_backward in calls_with(keyword):
         out, lse = exattn.attention(**{n: x for n, x in arguments.items() if n not in BACKWARD}, return_lse=True)
         given = for_route(way, arguments | {"d_out": out.cos(), "out": out, "lse": lse})
-        with route(way), nullcontext() if has_backward else pytest.raises(NotImplementedError, match="backward"):
+        refusal = pytest.raises(NotImplementedError, match="backward")
+        with route(way), refused_outside_pytorch(keyword, way) if has_backward else refusal:
             exattn.backward(**given)
             assert_arrived(expected, passes.pop())
 
@@ -240,7 +248,7 @@ def test_jax(monkeypatch, keyword):
     for arguments, expected, has_backward in calls_with(keyword):
         jax.clear_caches()
         q = arguments.pop("q")
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.devices("cpu")[0]), refused_outside_pytorch(keyword, "jax"):
             given = tree_map_only(torch.Tensor, lambda x: jax.numpy.asarray(to_numpy(x)), arguments)
 
             def attend(q, given=given):

@@ -140,14 +140,23 @@ def penalty(x):
     return torch.autograd.grad(gradient.square().sum(), x)
 
 
-def three_axes(x):
+def three_axes(x, **options):
     """PyTorch takes its plain operators for these, unasked."""
-    return theirs(x[0], x[0], x[0]).square().sum()
+    return theirs(x[0], x[0], x[0], **options).square().sum()
+
+
+def squared_gradient(function):
+    return lambda x: torch.func.grad(function)(x).square().sum()
+
+
+def along_itself(function, x):
+    return torch.func.jvp(function, (x,), (x.flip(2),))[1]
 
 
 def dual(x):
+    torch.manual_seed(0)
     with forward_ad.dual_level():
-        return forward_ad.unpack_dual(three_axes(forward_ad.make_dual(x, x.flip(2)))).tangent
+        return forward_ad.unpack_dual(three_axes(forward_ad.make_dual(x, x.flip(2)), dropout_p=0.5)).tangent
 
 
 def nested(x):
@@ -162,10 +171,9 @@ def subclass(x):
 
 LEFT_EAGERLY = {
     "second derivative": penalty,
-    "grad of grad": torch.func.grad(lambda x: torch.func.grad(three_axes)(x).square().sum()),
-    "jvp": lambda x: torch.func.jvp(three_axes, (x,), (x.flip(2),)),
-    "jvp of grad": lambda x: torch.func.jvp(torch.func.grad(three_axes), (x,), (x.flip(2),)),
-    "dual": dual,
+    "third derivative": torch.func.grad(squared_gradient(squared_gradient(three_axes))),
+    "jvp of jvp": lambda x: along_itself(partial(along_itself, three_axes), x),
+    "dual with dropout": dual,
     "nested": nested,
     "subclass": subclass,
     "negated view": lambda x: theirs(torch.complex(x, x).conj().imag, x, x),

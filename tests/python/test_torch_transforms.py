@@ -295,20 +295,6 @@ def test_jacrev_agrees_with_autograd():
     torch.testing.assert_close(torch.func.jacrev(function)(q), torch.autograd.functional.jacobian(function, q))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_other_derivatives_are_refused_under_every_transform():
-    def loss(q):
-        return exattn.attention(q, q, q).sum()
-
-    q = torch.randn(1, 3, 1, 4, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.func.grad(lambda q: torch.func.grad(loss)(q).sum())(q)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.autograd.grad(torch.ops.exattn.attention(q, q, q)[0].sum(), q, create_graph=True)[0].sum().backward()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(loss, (q,), (q,))
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_dropout(backend, reentrant):
     layer, gradients = partial(exattn.attention, causal=True, dropout=0.3), []

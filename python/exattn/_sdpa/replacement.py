@@ -89,10 +89,12 @@ def _is_inside(query: Tensor, dropout: float) -> bool:
     return is_open
 
 
-def _needs_plain_operators(query: Tensor) -> bool:
-    """Only PyTorch's MATH back end has forward-mode and second derivatives, which is why programs choose it."""
+def _needs_plain_operators(query: Tensor, dropout: float) -> bool:
+    """PyTorch's MATH back end has every derivative, which is why programs choose it."""
     transforms = [level.key() for level in get_interpreter_stack() or ()]
-    if forward_ad._current_level >= 0 or transforms.count(TransformType.Grad) > 1:
+    forward = max(transforms.count(TransformType.Jvp), forward_ad._current_level >= 0)
+    order = forward + transforms.count(TransformType.Grad)
+    if forward > 1 or order > 2 or (dropout and (forward or order > 1)):
         return True
     for backend in torch._C._get_sdp_priority_order():
         if backend in (_IS_ENABLED if query.is_cuda else (_MATH, _FLASH)) and _IS_ENABLED[backend]():
@@ -145,7 +147,7 @@ def _serves(
         and (mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype))
         and 0 <= dropout < 1
         and (scale is None or math.fabs(scale) <= torch.finfo(torch.float32).max)
-        and not _needs_plain_operators(query)
+        and not _needs_plain_operators(query, dropout)
         and all(_is_readable(x, query) for x in tensors)
         and _shapes_agree(query, key, value, mask, enable_gqa)
         and not (any(map(shards.is_dtensor, tensors)) and shards.obstacle(query, key, value, mask))
