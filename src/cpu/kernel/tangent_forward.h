@@ -21,6 +21,7 @@ typedef struct {
     Problem problem;  // with the tangent of v in place of v
     Walk walk, moved; // the second has that problem, and the tangents of the block, the tile and the queries
     ForwardPanel *states;
+    Panel narrow; // see widen_panel
 } ForwardTangents;
 
 static int32_t summed_columns(const Problem *p) { return narrow_pitch(p->value_size) + ROW_SUMS; }
@@ -34,6 +35,7 @@ static void take_forward_tangents(const Job *job, Arena *arena, ForwardTangents 
     scratch->walk = take_walk(job, arena), scratch->moved = take_walk(job, arena);
     scratch->moved.problem = &scratch->problem, scratch->moved.backlog = scratch->walk.backlog;
     scratch->moved.block.values_in_keys = false;
+    scratch->narrow.q = take_transposed(arena, job->problem.head_size);
     scratch->states = take(arena, job->task_panels, sizeof(ForwardPanel));
     for (int32_t i = 0; i < job->task_panels; i++) {
         float *out = take_transposed(arena, summed_columns(&job->problem));
@@ -41,6 +43,17 @@ static void take_forward_tangents(const Job *job, Arena *arena, ForwardTangents 
         if (scratch->states)
             scratch->states[i] = (ForwardPanel){.fold.sums = folded, .panel = &scratch->walk.panels[i], .out = out};
     }
+}
+
+// The output cancels only if the scores have the forward pass's bits. So a narrow panel, which is its task's only one,
+// stays behind to make them, and a wide one does the rest.
+static void widen_panel(ForwardTangents *scratch) {
+    Panel *panel = scratch->walk.panels;
+    float *q = scratch->narrow.q;
+    scratch->narrow.narrow = false;
+    if (scratch->walk.task.panels == 0 || !panel->narrow) return;
+    scratch->narrow = *panel, scratch->narrow.q = q, panel->narrow = false;
+    load_queries(scratch->walk.problem, &scratch->narrow, scratch->walk.staging);
 }
 
 static void start_tangent_panel(const ForwardTangents *scratch, int32_t index) {
@@ -86,7 +99,7 @@ static void attend_tangent_tile(ForwardTangents *scratch, int32_t index) {
     const Panel *panel = state->panel;
     _Alignas(CACHE_LINE) float row_max[PANEL_ROWS], factors[PANEL_ROWS];
     memcpy(row_max, state->rows.row_max, sizeof row_max);
-    score_tile(p, panel, &walk->block, walk->tile, row_max);
+    score_tile(p, scratch->narrow.narrow ? &scratch->narrow : panel, &walk->block, walk->tile, row_max);
     find_score_tangents(walk, panel, (MovingQueries){panel->q, moved->panels[index].q}, &moved->block, moved->tile);
     if (may_hide(p, panel, walk->tile)) hide_score_tangents(panel, walk->tile, moved->tile->scores);
     weigh_scores(&state->rows, panel, walk->tile, row_max, factors);
@@ -147,7 +160,7 @@ static void prepare_tangent_tile(ForwardTangents *scratch, const Panel *panel) {
     if (unstarted && present(&p->tangents->q)) expect_panel(unstarted, &p->tangents->q, p->head_size);
 }
 
-// The job is planned as under batch_invariant, so no panel is narrow and no keys are split.
+// No keys are split, and a task reads one key head.
 static void forward_tangent_task(const void *argument, int64_t index, int32_t worker) {
     const Job *job = argument;
     const Problem *p = &job->problem;
@@ -157,6 +170,7 @@ static void forward_tangent_task(const void *argument, int64_t index, int32_t wo
     Walk *walk = &scratch.walk;
     start_walk(job, index, walk);
     scratch.moved.task = walk->task;
+    widen_panel(&scratch);
     open_products(walk->backlog);
     for (int32_t key = next_key(walk, 0); key < walk->keys.end; key = next_key(walk, walk->block.keys.end)) {
         if (is_interrupted(job)) break;
