@@ -15,68 +15,79 @@ typedef struct {
 // Where lines mix heads, the function is interpreted instead.
 INLINE bool has_form(const Params *params) { return FORMED || (SCORED && !DECODES && params->function.has_form); }
 
+// The last term is 0. It keeps the address out of uniform registers, where adding an index would take longer.
 INLINE const char *plane_of(const Term *term, Corner at) {
-    return term->entries + at.batch * term->batch_stride + at.head * term->head_stride;
+    return term->entries + at.batch * term->batch_stride + at.head * term->head_stride + threadIdx.z;
 }
 
-INLINE uint32_t entry_of(const Term *term, const char *plane, uint32_t index) {
-    return __ldca((const uint32_t *)(plane + (int64_t)max(min((int)index, term->last), 0) * term->stride));
+INLINE float entry_of(const Term *term, const char *plane, uint32_t index) {
+    return __ldca((const float *)(plane + (int64_t)max(min((int)index, term->last), 0) * term->stride));
 }
 
-INLINE int count_along(bool keys) { return keys == KEYS_DOWN ? 2 : POSITIONS; }
+// Entries in pairs eight apart, going up or down from `first`. No lane reads outside `span`.
+INLINE void load_pairs(const Term *term, Corner at, Range span, uint32_t first, int direction, int count, float *x) {
+    const char *plane = plane_of(term, at);
+    bool is_inside = max((uint32_t)span.begin, (uint32_t)span.end - 1) <= (uint32_t)term->last;
+    if (RARELY(!uniform(is_inside && term->stride == sizeof(float)))) {
+        UNROLLED_FOR (int n = 0; n < count; n++) x[n] = entry_of(term, plane, first + direction * (n / 2 * 8 + n % 2));
+        return;
+    }
+    UNROLLED_FOR (int n = 0; n < count; n++)
+        x[n] = __ldca((const float *)plane + first + direction * (n / 2 * 8 + n % 2));
+}
+
+INLINE Range span_around(uint32_t corner, int below, int above) {
+    return Range{(int)(corner - below), (int)(corner + above)};
+}
+
 INLINE int place_along(bool keys, int i) { return keys == KEYS_DOWN ? line_of(i) : bit_of(i); }
 
 // A term of this thread's rows or `keys`, as it is stored.
-INLINE void load_along(const Term *term, Corner at, bool keys, uint32_t *x) {
-    const char *plane = plane_of(term, at);
-    uint32_t first = (uint32_t)term->offset + (keys ? at.key + first_key() : at.row + first_row());
-    if (term->in_tokens) first += keys ? at.sequence->k_start : at.sequence->q_start;
-    UNROLLED_FOR (int n = 0; n < count_along(keys); n++)
-        x[n] = entry_of(term, plane, first + (keys == KEYS_DOWN ? 8 * n : n / 2 * 8 + n % 2));
-}
-
-// Zeros if there is no such term.
-INLINE void load_summands(const Term *term, Corner at, bool keys, float *x) {
-    uint32_t bits[POSITIONS] = {};
-    if (term->exists) load_along(term, at, keys, bits);
-    UNROLLED_FOR (int n = 0; n < count_along(keys); n++) x[n] = float_of(bits[n]) * term->factor;
+INLINE void load_along(const Term *term, Corner at, bool keys, float *x) {
+    uint32_t corner = (uint32_t)term->offset + (keys ? at.key : at.row);
+    if (term->in_tokens) corner += keys ? at.sequence->k_start : at.sequence->q_start;
+    if (keys != KEYS_DOWN)
+        return load_pairs(term, at, span_around(corner, 0, WIDTH), corner + first_position(), 1, POSITIONS, x);
+    UNROLLED_FOR (int r = 0; r < 2; r++) x[r] = entry_of(term, plane_of(term, at), corner + first_line() + 8 * r);
 }
 
 INLINE int distance_of(int i) { return bit_of(i) + 2 - 2 * line_of(i); }
 
 INLINE void load_distances(const Term *term, Corner at, float *x) {
-    const char *plane = plane_of(term, at);
-    uint32_t first = (uint32_t)term->offset + (at.row + first_row()) - (at.key + first_key());
-    UNROLLED_FOR (int n = 0; n < DISTANCES; n++)
-        x[n] = float_of(entry_of(term, plane, first + (KEYS_DOWN ? 1 : -1) * (n / 2 * 8 + n % 2 - 8))) * term->factor;
+    int direction = KEYS_DOWN ? 1 : -1;
+    uint32_t corner = (uint32_t)term->offset + at.row - at.key;
+    load_pairs(term, at, span_around(corner, KEYS_DOWN ? 15 : WIDTH - 1, KEYS_DOWN ? WIDTH : 16),
+               corner + first_row() - first_key() - 8 * direction, direction, DISTANCES, x);
+    if (RARELY(term->factor < 0))
+        UNROLLED_FOR (int n = 0; n < DISTANCES; n++) x[n] = -x[n];
 }
 
 // What needs no scores.
 INLINE void load_terms(const Params *params, Corner at, FormTerms *loaded) {
     const Term *terms = params->function.terms;
     *loaded = FormTerms{};
-    load_summands(&terms[LINE_TERM], at, KEYS_DOWN, loaded->of_lines);
+    if (terms[LINE_TERM].exists) load_along(&terms[LINE_TERM], at, KEYS_DOWN, loaded->of_lines);
     if (terms[DISTANCE_TERM].exists) load_distances(&terms[DISTANCE_TERM], at, loaded->others);
-    else load_summands(&terms[POSITION_TERM], at, !KEYS_DOWN, loaded->others);
+    else if (terms[POSITION_TERM].exists) load_along(&terms[POSITION_TERM], at, !KEYS_DOWN, loaded->others);
 }
 
 INLINE void multiply_by_gains(const Params *params, Corner at, float *x) {
     const Term *term = &params->function.terms[GAINS_TERM];
     if (!RARELY(term->exists)) return;
-    uint32_t gains[POSITIONS];
+    float gains[POSITIONS];
     load_along(term, at, false, gains);
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) x[i] *= float_of(gains[place_along(false, i)]);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) x[i] *= gains[place_along(false, i)];
     pin(x, SCORES);
 }
 
 INLINE void add_pair_terms(const Term *terms, Corner at, float *s) {
     const Term *pair = &terms[PAIR_TERM];
     const char *plane = plane_of(pair, at);
-    uint32_t rows[POSITIONS], keys[POSITIONS];
+    float rows[POSITIONS], keys[POSITIONS];
     load_along(&terms[PAIR_ROW_TERM], at, false, rows), load_along(&terms[PAIR_KEY_TERM], at, true, keys);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) {
-        uint32_t index = rows[place_along(false, i)] + keys[place_along(true, i)];
-        s[i] = fmaf(float_of(entry_of(pair, plane, index)), pair->factor, s[i]);
+        uint32_t index = bits_of(rows[place_along(false, i)]) + bits_of(keys[place_along(true, i)]);
+        s[i] = fmaf(entry_of(pair, plane, index), pair->factor, s[i]);
     }
 }
 
@@ -89,14 +100,19 @@ INLINE void apply_form(const Params *params, Corner at, FormTerms loaded, float 
         UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = fmaf(s[i], gain, loaded.others[distance_of(i)]);
         pin(s, SCORES);
         gain = 1;
-        if (has_sides) load_summands(&terms[POSITION_TERM], at, !KEYS_DOWN, loaded.others);
+        if (RARELY(has_sides)) {
+            UNROLLED_FOR (int n = 0; n < POSITIONS; n++) loaded.others[n] = 0;
+            if (terms[POSITION_TERM].exists) load_along(&terms[POSITION_TERM], at, !KEYS_DOWN, loaded.others);
+        }
     }
     if (has_sides || gain != 1) {
+        UNROLLED_FOR (int r = 0; r < 2; r++) loaded.of_lines[r] *= terms[LINE_TERM].factor; // a sign
         UNROLLED_FOR (int i = 0; i < SCORES; i++)
-            s[i] = fmaf(s[i], gain, __fadd_rn(loaded.of_lines[line_of(i)], loaded.others[bit_of(i)]));
+            s[i] = fmaf(s[i], gain,
+                        fmaf(loaded.others[bit_of(i)], terms[POSITION_TERM].factor, loaded.of_lines[line_of(i)]));
         pin(s, SCORES);
     }
-    if (terms[PAIR_TERM].exists) add_pair_terms(terms, at, s);
+    if (RARELY(terms[PAIR_TERM].exists)) add_pair_terms(terms, at, s);
     pin(s, SCORES);
 }
 
