@@ -221,6 +221,6 @@ exa_status exa_check_score(Call *call, const exa_score *from, const exa_tensor *
         return exa_fail(EXA_INVALID_TYPE, "score ends in an integer, but its last step must be a float");
     if (exa_compile_score(&r.graph, r.steps[own.step_count - 1].node, call->backward, score)) return EXA_OK;
     return exa_fail(EXA_UNSUPPORTED,
-                    "score is too long: with its derivatives it may take %d instructions, and hold %d values at once",
-                    MOST_INSTRUCTIONS, MOST_SLOTS);
+                    "score is too long: it may hold %d values at once; with its derivatives, %d in %d instructions",
+                    MOST_SLOTS / 2, MOST_SLOTS, MOST_INSTRUCTIONS);
 }

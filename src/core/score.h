@@ -76,6 +76,7 @@ typedef struct {
 } Program;
 
 // gain * gains[i] * score + row[i] + key[j] + distance[i - j] + pair[pair_row[i] + pair_key[j]], each term optional.
+// Where an added term is -inf, the function may hide a score whose sum is NaN.
 enum { GAINS_TERM, ROW_TERM, KEY_TERM, DISTANCE_TERM, PAIR_TERM, PAIR_ROW_TERM, PAIR_KEY_TERM, TERMS };
 typedef struct {
     bool matches;
@@ -93,7 +94,7 @@ enum { MOST_INSTRUCTIONS = 768 };
 
 struct Score {
     FastForm form;
-    Program value;     // the new score
+    Program value;     // the new score; it uses only the first half of the slots
     Program sloped;    // backward: the same, and second its derivative by the old score
     ExactSum *sums;    // backward: a back end sets it, and clears them
     int64_t sum_count; // of all gradients

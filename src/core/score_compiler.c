@@ -180,7 +180,7 @@ static bool add_program(const Graph *graph, int32_t first, int32_t second, Score
 
 bool exa_compile_score(Graph *graph, int32_t result, bool backward, Score *score) {
     score->form = exa_match_form(graph, result, score->lookups);
-    if (!add_program(graph, result, NO_NODE, score, &score->value)) return false;
+    if (!add_program(graph, result, NO_NODE, score, &score->value) || score->slots > MOST_SLOTS / 2) return false;
     if (!backward) return true;
     int32_t old_score = node_of(graph, (Code)SCORE_CODE, NO_NODE, NO_NODE), count = graph->count;
     if (!add_program(graph, result, differentiate(graph, result, old_score), score, &score->sloped)) return false;

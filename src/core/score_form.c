@@ -56,9 +56,28 @@ static bool match_sum(Match *m, int32_t n, float sign) {
     return match_product(m, n) && m->has_score;
 }
 
+static bool is_minus_infinity(const Node *node) {
+    return node->code == CONSTANT_CODE && node->constant == bits_of(-INFINITY);
+}
+
+// Whether the node tests an added term for -inf.
+static bool tests_term(const Match *m, const Node *test) {
+    if (test->code != EQUAL_CODE || !is_minus_infinity(&m->nodes[test->operands[1]])) return false;
+    int32_t n = test->operands[0], term = term_of(m, n);
+    return term != TERMS && m->form.lookups[term] == (int8_t)m->nodes[n].constant && m->form.factors[term] == 1;
+}
+
+// A mask selects -inf where a term is -inf. That differs from the bare sum only by hiding a NaN.
+static bool match_masked(Match *m, int32_t n) {
+    const Node *node = &m->nodes[n];
+    if (node->code != SELECT_CODE) return match_sum(m, n, 1) && m->has_score;
+    return is_minus_infinity(&m->nodes[node->operands[0]]) && match_masked(m, node->operands[1]) &&
+           tests_term(m, &m->nodes[node->operands[2]]);
+}
+
 FastForm exa_match_form(const Graph *graph, int32_t result, const Lookup *lookups) {
     Match m = {graph->nodes, lookups, {0}, false};
     memset(m.form.lookups, -1, sizeof m.form.lookups);
-    m.form.matches = match_sum(&m, result, 1) && m.has_score;
+    m.form.matches = match_masked(&m, result);
     return m.form;
 }

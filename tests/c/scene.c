@@ -80,9 +80,10 @@ void align_by_both_lengths(Scene *s) {
     exa_problem *p = &s->problem;
     if (!p->kv_lengths.type || p->q_lengths.type) return;
     bool is_square = false;
+    const exa_tensor *key_bounds = p->cu_seqlens_k.type ? &p->cu_seqlens_k : &p->cu_seqlens;
     for (int64_t n = 0; n < s->recipe.batch; n++) {
         int64_t room = p->page_table.type ? p->page_table.shape[1] * p->k.shape[p->layout == EXA_BHSD ? 2 : 1]
-                                          : key_rows(s, n).count;
+                                          : rows_of(key_bounds, &(exa_tensor){0}, n, s->recipe.keys).count;
         is_square |= query_rows(s, n).count == room;
     }
     if (!is_square) return;

@@ -30,8 +30,21 @@ static void test_nan_beside_a_panels_keys(int64_t first, int64_t near, int64_t s
     free_all_memory();
 }
 
+// Such a row has an LSE, and yet its dQ stays 0.
+static void test_nan_in_d_out_of_a_row_that_sees_only_its_sink(void) {
+    describe("a row that sees only its sink");
+    Scene s;
+    make_scene(&s, (Recipe){EXA_FLOAT32, 1, 1, 1, 20, 10, 8, 8, CAUSAL | SINKS});
+    s.gradients.d_sinks = (exa_tensor){0};
+    set(&s.gradients.d_out, AT(0, 3, 0, 2), NAN);
+    run_both_passes(&s, (exa_context){0});
+    expect_reference(&s);
+    free_all_memory();
+}
+
 int main(void) {
     require_instruction_set();
+    test_nan_in_d_out_of_a_row_that_sees_only_its_sink();
     for (int64_t threads = 1; threads <= 4; threads += 3) {
         test_nan_beside_a_panels_keys(0, 33, 33, threads);
         test_nan_beside_a_panels_keys(0, 33, 63, threads);

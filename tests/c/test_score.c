@@ -287,16 +287,24 @@ static void expect_refusal(const Function *f, bool backward, exa_status status, 
     EXPECT(outputs_are_poisoned(s));
 }
 
+// Each link of a chain is needed again after its end.
+static void hold_values(Function *f, int32_t count) {
+    start_function(f);
+    int32_t x = INPUT(f, SCORE);
+    for (int32_t n = 0; n <= count; n++) x = UNARY(f, SIN, x);
+    for (int32_t n = count; n > 0; n--) x = BINARY(f, ADD, x, n);
+}
+
 static void test_programs_past_the_limits(void) {
     Function f;
-    start_function(&f);
-    int32_t first = INPUT(&f, SCORE), x = first;
-    for (int n = 0; n < 40; n++) x = UNARY(&f, SIN, x);
-    for (int32_t n = x - 1; n > first; n--) x = BINARY(&f, ADD, x, n);
-    expect_refusal(&f, false, EXA_UNSUPPORTED, "score is too long");
+    Probe probe;
+    describe("the most values at once");
+    hold_values(&f, 16), start_probe(&probe, &f), run_probe(&probe);
+    hold_values(&f, 17), expect_refusal(&f, false, EXA_UNSUPPORTED, "score is too long");
+    hold_values(&f, 47), expect_refusal(&f, true, EXA_UNSUPPORTED, "score is too long");
 
     start_function(&f);
-    x = INPUT(&f, SCORE);
+    int32_t x = INPUT(&f, SCORE);
     for (int n = 0; n < EXA_MAX_SCORE_LOOKUPS; n++) x = BINARY(&f, DIVIDE, x, add_operand(&f, false, false));
     while (f.score.step_count < EXA_MAX_SCORE_STEPS) x = UNARY(&f, ABS, x);
     expect_refusal(&f, true, EXA_UNSUPPORTED, "score is too long");
@@ -480,6 +488,27 @@ static void test_fast_forms(void) {
     }
 }
 
+// Only a term that is added hides the keys at which it is -inf.
+static void test_masks_in_the_fast_form(void) {
+    for (int kind = 0; kind < 4; kind++) {
+        describe("mask %d", kind);
+        Function f;
+        start_function(&f);
+        int32_t term = add_operand(&f, false, false), other = add_operand(&f, false, false),
+                hidden = NUMBER(&f, -INFINITY);
+        int32_t sum =
+            add_step(&f, (exa_score_step){kind == 1 ? EXA_OP_SUBTRACT : EXA_OP_ADD, INPUT(&f, SCORE), term, 0, 0});
+        int32_t hides = BINARY(&f, EQUAL, kind == 2 ? other : term, hidden);
+        STEP(&f, SELECT, .a = kind == 3 ? NUMBER(&f, -1e9) : hidden, .b = sum, .c = hides);
+        Probe probe;
+        start_probe(&probe, &f);
+        static Score checked;
+        check_score(&probe.scene, &checked);
+        EXPECT(checked.form.matches == (kind == 0));
+        free_all_memory();
+    }
+}
+
 int main(void) {
     require_instruction_set();
     test_each_operation();
@@ -492,6 +521,7 @@ int main(void) {
     test_coarse_lse();
     test_row_max_beside_sinks_and_nan();
     test_fast_forms();
+    test_masks_in_the_fast_form();
     test_random_programs();
     return 0;
 }

@@ -1,6 +1,6 @@
 # Every build compiles these, so that they stay current and are linted. Only one that is instrumented links them.
 add_library(fuzz_targets OBJECT append.c attention.c block_mask.c choices.c contents.c elements.c fuzz.c memory.c
-    merge.c promises.c quantize.c scene.c tensors.c)
+    merge.c promises.c quantize.c scene.c score.c tensors.c)
 target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuzz_targets PUBLIC exattn_static m)
 

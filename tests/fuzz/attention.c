@@ -1,4 +1,4 @@
-// Planning and running both passes.
+// Planning and running both passes, and their tangents.
 #include "contents.h"
 #include "promises.h"
 #include "scene.h"
@@ -11,6 +11,7 @@ typedef struct {
     const exa_problem *problem;
     const exa_gradients *gradients;
     bool backward; // a mistake may have made `gradients` NULL
+    const exa_tangents *tangents;
 } Pass;
 
 static void explain_on_gpu(const Pass *pass) {
@@ -24,8 +25,17 @@ static void explain_on_gpu(const Pass *pass) {
            "exa_explain gave a cost that is negative or not finite");
 }
 
+static size_t plan_tangents(const Pass *pass, const exa_context *context) {
+    size_t bytes = 0;
+    clear_message();
+    exa_status status = exa_tangent_workspace_size(pass->problem, pass->gradients, pass->tangents, context, &bytes);
+    expect_message_or_success("exa_tangent_workspace_size", status);
+    return bytes;
+}
+
 // Returns the size of the workspace, or 0 after a refusal.
 static size_t plan(const Pass *pass, const exa_context *context) {
+    if (pass->tangents) return plan_tangents(pass, context);
     size_t bytes = SIZE_MAX;
     clear_message();
     exa_status status = exa_workspace_size(pass->problem, pass->gradients, context, &bytes);
@@ -51,6 +61,9 @@ static exa_status run_pass(const void *arguments, Attempt attempt) {
     if (!attempt.is_repeat && errs()) attempt.context.workspace = NULL;
     const exa_context *context = context_as_passed(attempt);
     clear_message();
+    if (pass->tangents)
+        return pass->backward ? exa_backward_tangent(pass->problem, pass->gradients, pass->tangents, context)
+                              : exa_forward_tangent(pass->problem, pass->tangents, context);
     return pass->backward ? exa_backward(pass->problem, pass->gradients, context) : exa_forward(pass->problem, context);
 }
 
@@ -59,17 +72,34 @@ static void try_pass(const Trial *trial) {
     else expect_promises(trial);
 }
 
+static void try_tangents(const Scene *s, const exa_problem *problem, exa_gradients g) {
+    const exa_problem *p = &s->problem;
+    if ((p->key_indices.type || p->softcap != 0 || p->dropout != 0 || p->score) && !errs()) return;
+    exa_tangents t = make_tangents(s);
+    Pass pass = {.problem = problem, .tangents = as_passed(&t)};
+    if (!pass.tangents) return;
+    try_pass(&(Trial){FORWARD_TANGENT, &pass, run_pass, .outputs = {&t.out, &t.lse}});
+    if (!errs()) g.d_sinks = (exa_tensor){0};
+    pass.gradients = as_passed(&g), pass.backward = true;
+    try_pass(&(Trial){BACKWARD_TANGENT, &pass, run_pass, .outputs = {&g.dq, &g.dk, &g.dv, &g.d_bias}});
+}
+
 void fuzz_attention(void) {
     Scene s;
     make_scene(&s);
     const exa_problem *p = &s.problem;
     Pass pass = {.problem = as_passed(&s.problem)};
-    try_pass(&(Trial){FORWARD, &pass, run_pass, .outputs = {&p->out, &p->lse}});
+    try_pass(&(Trial){FORWARD, &pass, run_pass, .outputs = {&p->out, &p->lse, &p->row_max}});
     if (s.is_served && !errs()) return;
 
     // The backward pass trusts these two, and must survive any.
     if (one_in(8)) fill_contents(one_in(2) ? &p->out : &p->lse);
+    if (!errs()) s.problem.row_max = (exa_tensor){0};
+    pass.problem = as_passed(&s.problem);
     exa_gradients g = make_gradients(&s);
     pass.gradients = as_passed(&g), pass.backward = true;
-    try_pass(&(Trial){BACKWARD, &pass, run_pass, .outputs = {&g.dq, &g.dk, &g.dv, &g.d_bias, &g.d_sinks}});
+    Trial backward = {BACKWARD, &pass, run_pass, .outputs = {&g.dq, &g.dk, &g.dv, &g.d_bias, &g.d_sinks}};
+    for (int32_t n = 0; g.d_tables && n < s.table_count; n++) backward.outputs[5 + n] = &g.d_tables[n];
+    try_pass(&backward);
+    if (one_in(3)) try_tangents(&s, pass.problem, g);
 }

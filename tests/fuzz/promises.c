@@ -11,8 +11,9 @@
 enum { FIRST_FILLING = 0x5A, SECOND_FILLING = 0xFF };
 enum { RAN, EMPTY, REFUSED, OUTCOMES };
 
-static const char *const names[FUNCTIONS] = {"exa_forward", "exa_backward", "exa_merge",           "exa_merge_backward",
-                                             "exa_append",  "exa_quantize", "exa_build_block_mask"};
+static const char *const names[FUNCTIONS] = {"exa_forward",          "exa_backward", "exa_forward_tangent",
+                                             "exa_backward_tangent", "exa_merge",    "exa_merge_backward",
+                                             "exa_append",           "exa_quantize", "exa_build_block_mask"};
 static int64_t outcomes[FUNCTIONS][OUTCOMES];
 
 // The last worker takes nearly all items, and its scratch lies last.

@@ -8,7 +8,18 @@
 
 #include "tensors.h"
 
-typedef enum { FORWARD, BACKWARD, MERGE, MERGE_BACKWARD, APPEND, QUANTIZE, BUILD_BLOCK_MASK, FUNCTIONS } Function;
+typedef enum {
+    FORWARD,
+    BACKWARD,
+    FORWARD_TANGENT,
+    BACKWARD_TANGENT,
+    MERGE,
+    MERGE_BACKWARD,
+    APPEND,
+    QUANTIZE,
+    BUILD_BLOCK_MASK,
+    FUNCTIONS
+} Function;
 
 typedef struct {
     exa_context context;

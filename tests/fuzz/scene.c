@@ -1,5 +1,7 @@
 #include "scene.h"
 
+#include "score.h"
+
 #include <float.h>
 
 enum { MOST_WORK = 3 << 20, LANES = 16 };
@@ -256,6 +258,8 @@ void make_scene(Scene *s) {
     add_positions(s);
     add_score_options(s);
     if (one_in(5)) add_key_indices(s);
+    if (one_in(4)) add_score(s);
+    if (one_in(4)) p->row_max = new_output(EXA_FLOAT32, lse_shape(s));
     p->out = new_output(result_type(s), out_shape(s));
     if (!s->is_served || one_in(2)) p->lse = new_output(EXA_FLOAT32, lse_shape(s));
 }
@@ -269,5 +273,16 @@ exa_gradients make_gradients(const Scene *s) {
     g.dv = new_output(result_type(s), rows_shape(s->batch, s->keys, s->kv_heads, s->value_size));
     if (p->bias.type && !p->key_indices.type ? !one_in(4) : errs()) g.d_bias = new_output(any_float(), s->bias_shape);
     if (p->sinks.type ? !one_in(4) : errs()) g.d_sinks = new_output(any_float(), SHAPE(s->heads));
+    if (p->score ? !one_in(4) : errs()) g.d_tables = new_table_gradients(s);
     return g;
+}
+
+exa_tangents make_tangents(const Scene *s) {
+    exa_tangents t = {.size = sizeof t};
+    if (!one_in(4)) t.q = new_input(s->type, rows_shape(s->batch, s->queries, s->heads, s->head_size));
+    if (!one_in(4)) t.k = new_input(s->type, rows_shape(s->batch, s->keys, s->kv_heads, s->head_size));
+    if (!one_in(4)) t.v = new_input(s->type, rows_shape(s->batch, s->keys, s->kv_heads, s->value_size));
+    if (one_in(4)) t.bias = new_input(any_float(), s->bias_shape);
+    t.out = new_output(result_type(s), out_shape(s)), t.lse = new_output(EXA_FLOAT32, lse_shape(s));
+    return t;
 }

@@ -14,9 +14,12 @@ typedef struct {
     int64_t longest;       // no sequence has more keys
     int64_t page_size;     // 0 without pages
     Shape bias_shape;
+    const exa_tensor *tables; // of the score function
+    int32_t table_count;
 } Scene;
 
 void make_scene(Scene *s);
 exa_gradients make_gradients(const Scene *s);
+exa_tangents make_tangents(const Scene *s);
 
 #endif

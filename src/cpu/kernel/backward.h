@@ -253,8 +253,9 @@ static void finish_backward_panel(const Job *job, BackwardPanel *state, const Ba
     unfold(&state->fold, panel, NULL, state->dq, p->head_size);
     scale_rows(state->dq, p->head_size, panel->rows, PANEL_ROWS, p->scale);
     store_panel(panel, &p->dq, p->head_size, state->dq, scratch->walk.staging);
-    for (int32_t row = 0; row < panel->rows; row++) // whatever spoils dK or dV spoils some dQ too
-        if (!all_finite_floats(scratch->walk.staging + row * pitch_of(p->head_size), p->head_size))
+    for (int32_t row = 0; row < panel->rows; row++) // whatever spoils dK or dV spoils some delta or dQ too
+        if (!isfinite(state->deltas[row]) ||
+            !all_finite_floats(scratch->walk.staging + row * pitch_of(p->head_size), p->head_size))
             *job->lost_gradients = true;
     if (!present(&p->d_sinks)) return;
     for (int32_t row = 0; row < panel->rows; row++) {
