@@ -6,6 +6,8 @@
 #include <string.h>
 #include <xla/ffi/api/c_api.h>
 
+#include "passes.h"
+
 // By the last field that is used, since the header may be newer than the XLA that calls.
 #define LACKS(size, type, field) ((size) < XLA_FFI_STRUCT_SIZE(type, field))
 
@@ -78,20 +80,14 @@ static bool read_frame(const XLA_FFI_CallFrame *frame, int32_t device, Call *cal
         if (!equals || equals + 1 == end) return false;
         if (!set_scalar_field(call, word, (size_t)(equals - word), strtoull(equals + 1, NULL, 10))) return false;
     }
-    call->backward = call->gradients.d_out.type != 0;
-    if (call->block_mask.tiles.type) call->problem.block_mask = &call->block_mask;
+    finish_call(call);
     return index >= buffers;
-}
-
-static exa_status run(const Call *call, const exa_context *context) {
-    if (call->backward) return exa_backward(&call->problem, &call->gradients, context);
-    return exa_forward(&call->problem, context);
 }
 
 static XLA_FFI_Error *run_on_cpu(const XLA_FFI_CallFrame *frame, const Call *call, exa_context *context) {
     context->workspace = malloc(context->workspace_size);
     if (!context->workspace) return fail(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "no memory for the workspace");
-    exa_status status = run(call, context);
+    exa_status status = run_pass(call, context);
     free(context->workspace);
     return error_of(frame, status);
 }
@@ -103,7 +99,7 @@ static XLA_FFI_Error *run_on_gpu(const XLA_FFI_CallFrame *frame, const Call *cal
     XLA_FFI_Error *error = frame->api->XLA_FFI_DeviceMemory_Allocate(&taken);
     if (error) return error;
     context->workspace = taken.data;
-    exa_status status = run(call, context);
+    exa_status status = run_pass(call, context);
     XLA_FFI_DeviceMemory_Free_Args freed = {XLA_FFI_DeviceMemory_Free_Args_STRUCT_SIZE, .ctx = frame->ctx,
                                             .size = taken.size, .data = taken.data};
     error = frame->api->XLA_FFI_DeviceMemory_Free(&freed);
@@ -117,9 +113,9 @@ static XLA_FFI_Error *attend(const XLA_FFI_CallFrame *frame, int32_t device, voi
     exa_context context = {
         .size = sizeof context, .stream = stream, .spare_multiprocessors = call.spare_multiprocessors};
     size_t bytes;
-    exa_status status = exa_workspace_size(&call.problem, call.backward ? &call.gradients : NULL, &context, &bytes);
+    exa_status status = size_workspace(&call, &context, &bytes);
     if (status != EXA_OK) return error_of(frame, status);
-    if (!bytes) return error_of(frame, run(&call, &context));
+    if (!bytes) return error_of(frame, run_pass(&call, &context));
     context.workspace_size = bytes;
     return device == EXA_CPU ? run_on_cpu(frame, &call, &context) : run_on_gpu(frame, &call, &context);
 }

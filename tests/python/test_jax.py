@@ -82,6 +82,22 @@ def test_both_passes_under_jit_have_pytorchs_bits(backend, devices, name):
     torch.testing.assert_close(to_torch(found), expected, rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_the_largest_scores_have_pytorchs_bits_and_no_derivative(backend, devices, return_lse):
+    def call(q, k, v, lengths):
+        return exattn.attention(q, k, v, causal=True, kv_lengths=lengths, return_lse=return_lse, return_max=True)
+
+    tensors = *qkv(backend), integers(backend, [50, 20])
+    q, *others = map(to_jax, tensors)
+    expected = call(*tensors)
+    assert len(expected) == 2 + return_lse and expected[-1].isneginf().any()
+    torch.testing.assert_close(to_torch(call(q, *others)), expected, rtol=0, atol=0, check_device=False)
+    mapped = jax.vmap(lambda q: call(q, *others)[-1])(jnp.stack([q, 2 * q]))
+    torch.testing.assert_close(to_torch(mapped), torch.stack([expected[-1], 2 * expected[-1]]), check_device=False)
+    results, pull = jax.vjp(lambda q: call(q, *others), q)
+    assert not pull((*map(jnp.zeros_like, results[:-1]), jnp.ones_like(results[-1])))[0].any()
+
+
 def test_an_8_bit_paged_cache(backend, devices):
     (q,), pools = normal(backend, torch.bfloat16, (2, 1, 4, 64)), normal(backend, torch.float8_e4m3fn, (4, 16, 2, 64))
     options = {"page_table": integers(backend, [[3, 0], [1, 2]]), "kv_lengths": integers(backend, [20, 5])}
@@ -113,6 +129,12 @@ def test_grad_of_vmap_and_checkpoint(backend, devices):
     torch.testing.assert_close(to_torch(found), to_torch(joined))
 
 
+def test_the_gradient_of_what_a_mapped_loop_shares_is_not_summed_in_16_bits(backend, devices):
+    q = jnp.ones((600, 1, 1, 8), jnp.bfloat16)
+    layer = jax.vmap(partial(exattn.attention, cu_seqlens=jnp.array([0, 1])), (0, None, None))
+    assert (jax.grad(lambda v: layer(q, v, v).sum())(q[0]) == 600).all()
+
+
 def test_vmap_over_an_empty_axis(backend, devices):
     q = jnp.ones((0, 1, 4, 2, 8), jnp.bfloat16)
     assert jax.vmap(exattn.attention)(q, q, q).shape == q.shape
@@ -128,6 +150,15 @@ def test_shard_map_over_the_batch_with_shared_sinks(backend, devices):
     steps = [jax.jit(jax.grad(lambda inputs, f=f: loss([f(*inputs)]))) for f in (sharded, layer)]
     torch.testing.assert_close(*(to_torch(step(inputs)) for step in steps))
     assert "all-gather" not in steps[0].lower(inputs).compile().as_text()
+
+
+def test_vmap_over_an_axis_of_shard_maps_mesh(backend, devices):
+    mesh = jax.sharding.Mesh(devices[:2], ("batch",))
+    sharded = jax.shard_map(exattn.attention, mesh=mesh, in_specs=P(), out_specs=P())
+    q, (_, k, v) = to_jax(qkv(backend, 2)[0]), map(to_jax, qkv(backend))
+    layers = jax.vmap(sharded, (0, None, None), spmd_axis_name="batch"), jax.vmap(exattn.attention, (0, None, None))
+    steps = [jax.jit(jax.grad(lambda k, layer=layer: loss([layer(q, k, v)]))) for layer in layers]
+    torch.testing.assert_close(*(to_torch(step(k)) for step in steps), atol=1e-2, rtol=2e-2)
 
 
 def test_seeds_and_keys(backend, devices):
@@ -250,12 +281,6 @@ def test_mistakes_are_raised_while_tracing(backend, devices):
         (ValueError, "^out", lambda q: exattn.attention(q, q, q, out=q)),
         (NotImplementedError, "alibi", jax.grad(lambda q: exattn.attention(q, q, q, alibi=q[0, 0, :, 0]).sum())),
         (NotImplementedError, "only attention", lambda q: exattn.quantize(q, jnp.int8)),
-        (
-            NotImplementedError,
-            "no second derivative",
-            jax.grad(lambda q: jax.grad(lambda q: exattn.attention(q, q, q).sum())(q).sum()),
-        ),
-        (NotImplementedError, "no second derivative", jax.hessian(lambda q: exattn.attention(q, q, q).sum())),
     ):
         with pytest.raises(error, match=cause):
             jax.eval_shape(call, q)

@@ -1,4 +1,4 @@
-"""JAX: framework.py checks a call while it is traced, and xla.py makes operations of both passes."""
+"""JAX: framework.py checks a call while it is traced, primitive.py transforms it, and xla.py runs its passes."""
 
 from exattn._frameworks.base import require
 

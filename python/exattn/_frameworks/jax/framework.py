@@ -1,6 +1,7 @@
 """JAX arrays."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NoReturn
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 
 from exattn import _native, _operators
 from exattn._frameworks.base import Array, Framework, Problem, refuse_masked
-from exattn._frameworks.jax import xla
+from exattn._frameworks.jax import primitive, xla
+from exattn._frameworks.jax.sharding import gathered, sharded, spec_of
 from exattn._frameworks.numpy import FRAMEWORK as NUMPY
 
 
@@ -36,6 +38,15 @@ def _refuse() -> NoReturn:
     )
 
 
+@partial(jax.jit, static_argnums=(0, 1))
+def attention(scalars: xla.Scalars, returned: tuple[str, ...], arrays: Problem) -> Problem:
+    results = primitive.bind(primitive.Call(scalars), dict.fromkeys(("out", "lse", *returned)), gathered(arrays))
+    rows = spec_of(arrays["q"])[:-1]
+    lse_rows = _operators.lse_shape((*rows, None), int(dict(scalars).get("layout", _native.BSHD)))
+    specs = {"out": rows} | dict.fromkeys(returned, lse_rows)
+    return {name: sharded(results[name], results[name], spec) for name, spec in specs.items()}
+
+
 class JAX(xla.Placeholders, Framework):
     int32 = np.int32
 
@@ -51,7 +62,7 @@ class JAX(xla.Placeholders, Framework):
             "dropout needs a seed with JAX arrays, which have no global generator; give a key or an integer"
         )
 
-    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, Array]:
+    def attention(self, problem: Problem, return_lse: bool) -> tuple[Array, ...]:
         if "out" in problem:
             raise ValueError("out is given, but JAX arrays cannot be written; leave it out")
         arrays = {name: constant(x, name) for name, x in problem.items() if isinstance(x, jax.Array | np.ndarray)}
@@ -63,8 +74,9 @@ class JAX(xla.Placeholders, Framework):
             shapes["block_mask.bits"] = np.empty(arrays["block_mask.bits"].shape, np.int32)
         _operators.add_results(self, shapes, with_lse=True)
         _native.explain(NUMPY.handle, shapes)  # raises now what XLA would report only as it runs
-        results: tuple[Array, Array] = xla.attention(xla.hashable(scalars), bool(return_lse), arrays)
-        return results
+        maxima = ("row_max",) if scalars.pop("return_max", False) else ()
+        results = attention(xla.hashable(scalars), ("lse", *maxima) if return_lse else maxima, arrays)
+        return results["out"], results.get("lse"), *(results[name] for name in maxima)
 
     def backward(self, problem: Problem) -> NoReturn:
         _refuse()
