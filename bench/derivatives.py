@@ -50,7 +50,7 @@ def jvp(machine: Machine, rounds: int) -> None:
     point, direction = _point_and_direction(machine)
     for causal in (False, True):
         attention, standard = (partial(f, causal=causal) for f in (exattn.attention, peers.standard))
-        calls = {
+        calls: dict[str, Call] = {
             "forward": races.forward(attention, point)(),
             "jvp": partial(_with_tangent, attention, point, direction),
         }

@@ -83,7 +83,7 @@ def report(machine: Machine, rounds: int) -> None:
         return
     (inputs, operations), ratios = _inputs(machine), []
     for name, score in common(machine).items():
-        contenders = {
+        contenders: dict[str, peers.Attention] = {
             "flex": peers.flex(lambda b, h, i, j: j <= i, inputs[0].shape[1], score, "cpu"),
             "exattn": partial(exattn.attention, causal=True, score=score),
         }

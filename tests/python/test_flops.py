@@ -37,6 +37,16 @@ def test_a_batch(backend, on_meta):
     assert counted(exattn.scaled_dot_product_attention, *turned, enable_gqa=True) == expected
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_score_functions_and_tangents(backend):
+    (x,) = normal(backend, working_type(backend), (1, 10, 2, 32))
+    product = 2 * 2 * 10 * 10 * 32
+    scored = counted(exattn.attention, x.requires_grad_(), x, x, score=lambda s, b, h, i, j: s * 2)
+    assert scored == (2 * product, 5 * product)
+    tangent = counted(lambda: torch.func.jvp(exattn.attention, (x, x, x), (x.detach(),) * 3)[1])
+    assert tangent == ((2 + 5) * product, 10 * product)
+
+
 def test_packed_sequences_count_by_their_lengths(backend):
     inputs = [x.requires_grad_() for x in normal(backend, working_type(backend), (10, 4, 32), (20, 2, 32), (20, 2, 16))]
     offsets = {"cu_seqlens": integers(backend, [0, 3, 10]), "cu_seqlens_k": integers(backend, [0, 15, 20])}

@@ -150,6 +150,18 @@ def test_a_compiled_loss_on_a_tangent_can_be_trained(backend):
     assert_true_derivative(gradient(loss, x), DERIVATIVES["loss on jvp"], x)
 
 
+@pytest.mark.only_on("cuda")
+def test_a_second_derivative_can_be_captured(backend):
+    x, later = normal(backend, torch.bfloat16, *[(2, 3, 2, 64)] * 2)
+    derivative, graph = partial(DERIVATIVES["jvp of grad"], partial(layer, ours)), torch.cuda.CUDAGraph()
+    expected = derivative(later)
+    with torch.cuda.graph(graph):
+        found = derivative(x)
+    x.copy_(later)
+    graph.replay()
+    assert torch.equal(found, expected)
+
+
 def test_autocast(backend):
     (x,) = normal(backend, torch.float32, SHAPE)
     x = x / 2

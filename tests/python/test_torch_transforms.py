@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import exattn
 import exattn.torch_ops
 from checking import integers, normal
+from exattn._frameworks.pytorch import score
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -66,6 +67,86 @@ def test_opcheck(backend):
     torch.library.opcheck(ops.quantize, (new, new.to(torch.int8), new[..., :1].float(), 0, False))
     torch.library.opcheck(ops.merge, (outs, lses))
     torch.library.opcheck(ops.merge_backward, (out, None, out, lse, [out, out], [lse, lse]))
+
+
+def test_opcheck_of_scores_and_tangents(backend):
+    (q, k, v), (table,), ops = qkv(backend), leaves(backend, (1, 4, 37)), torch.ops.exattn
+    table = table.detach().float().requires_grad_()
+    sizes = {"batch": 2, "heads": 4, "queries": 37, "keys": 37, "cu_seqlens": None, "cu_seqlens_k": None}
+    steps, tables = score.lower(lambda s, b, h, i, j: s + table[0, h, j], q, **sizes)
+    tables = [x.detach().requires_grad_() for x in tables]
+    torch.library.opcheck(ops.scored_attention, (q, k, v, True, steps, tables), {"causal": True})
+    inputs = [t.detach() for t in (q, k, v)]
+    out, lse = ops.attention(*inputs)
+    saved = out, lse, out, lse, *inputs
+    tables = [x.detach() for x in tables]
+    torch.library.opcheck(ops.scored_attention_backward, (*saved, False, False, 1, steps, tables))
+    torch.library.opcheck(ops.attention_tangent, (out, lse, q, k, v, inputs[0].flip(0), None, v, None))
+    torch.library.opcheck(ops.attention_backward_tangent, (*saved, *inputs, None, out, lse, False))
+
+
+class Scored(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(4, 200, device=device))
+
+    def forward(self, q, k, v):
+        def relative(s, batch, head, i, j):
+            return s * (batch + 1) + self.table[head, i - j + 100]
+
+        out, row_max = exattn.attention(q, k, v, causal=True, score=relative, return_max=True)
+        return out * row_max.mT[..., None].to(out.dtype)
+
+
+def through_storage(module, inputs):
+    stored = io.BytesIO()
+    torch.export.save(torch.export.export(module, tuple(inputs)), stored)
+    return torch.export.load(stored).module()
+
+
+@pytest.mark.parametrize("way", ["export", "vmap", "autocast", "checkpoint"])
+def test_a_score_function_under_transforms(backend, way):
+    module, inputs = Scored(backend.device), [x.detach().bfloat16().requires_grad_() for x in qkv(backend)]
+    holder = through_storage(module, inputs) if way == "export" else module
+    function = {
+        "export": holder,
+        "vmap": lambda *qkv: torch.vmap(module)(*(torch.stack([x.detach().flip(1), x]) for x in qkv))[1],
+        "autocast": lambda *qkv: torch.autocast(backend.device, torch.bfloat16)(module.forward)(
+            *(x.float() for x in qkv)
+        ),
+        "checkpoint": partial(checkpoint, module, use_reentrant=False),
+    }[way]
+    found, expected = function(*inputs), module(*inputs)
+    assert torch.equal(found, expected)
+    ours, theirs = (torch.autograd.grad(x.sum(), [*inputs, m.table]) for x, m in ((found, holder), (expected, module)))
+    assert all(map(torch.equal, ours, theirs)) and ours[-1].any()
+
+
+def test_a_score_function_on_meta_tensors_and_shapes():
+    inputs = [torch.empty(2, 37, 4, 8, device="meta", requires_grad=True) for _ in "qkv"]
+    module, table = Scored("meta"), torch.randn(4, 37)
+    module(*inputs).sum().backward()
+    assert module.table.grad.shape == module.table.shape
+    for shape, options in (((2, 37, 4, 64), {}), ((37, 4, 64), {"cu_seqlens": (3,)})):
+        explain = partial(exattn.explain, shape, shape, shape, device="h100", **options)
+        assert explain().score_path is None
+        assert explain(score=lambda s, b, h, i, j: s + table[h, j]).score_path == "fused"
+        assert "interpreted" in str(explain(score=lambda s, b, h, i, j: s.sin()))
+
+
+def test_mistakes_beside_a_score_function():
+    q, identity = torch.randn(1, 5, 2, 8, requires_grad=True), lambda s, b, h, i, j: s
+    for error, words, changes in (
+        (TypeError, "score must be a function", {"score": q}),
+        (ValueError, r"q has shape \(5, 2, 8\), but must have 4 axes", {"q": q[0]}),
+        (TypeError, "k must be an array", {"k": None}),
+        (TypeError, "cu_seqlens must be an array", {"q": q[0], "k": q[0], "cu_seqlens": [0, 5]}),
+    ):
+        with pytest.raises(error, match=words):
+            exattn.attention(**{"q": q, "k": q, "v": q, "score": identity} | changes)
+    out = exattn.attention(q, q, q, score=identity)
+    with pytest.raises(NotImplementedError, match="score takes no is_grads_batched"):
+        torch.autograd.grad(out, q, torch.stack([out, out]), is_grads_batched=True)
 
 
 def test_one_compiled_graph_serves_every_length(backend):
