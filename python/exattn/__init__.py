@@ -4,6 +4,7 @@ from exattn._block_mask import BlockMask
 from exattn._encoding import append, quantize
 from exattn._explain import Explanation, explain
 from exattn._flash import replace_flash_attn
+from exattn._flex_attention import flex_attention
 from exattn._interface import attention, backward, check, merge
 from exattn._native import VERSION as _VERSION
 from exattn._sdpa import replace_sdpa, scaled_dot_product_attention
@@ -17,6 +18,7 @@ __all__ = [
     "backward",
     "check",
     "explain",
+    "flex_attention",
     "get_spare_multiprocessors",
     "merge",
     "quantize",

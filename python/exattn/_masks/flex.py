@@ -1,5 +1,6 @@
 """Reads FlexAttention's BlockMask."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,25 +35,47 @@ class _Reads(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _axes_read(flex: BlockMask) -> set[int]:
+def axes_read(mask_mod: tiling.Keeps, device: torch.device) -> set[int]:
     """A mask_mod cannot branch on its indices, so one call shows."""
-    indices = [flex.kv_indices.new_zeros((), dtype=torch.int64) for _ in range(4)]
+    indices = [torch.zeros((), dtype=torch.int64, device=device) for _ in range(4)]
     reads = _Reads(indices[:2])
     with reads:
-        flex.mask_mod(*indices)
+        mask_mod(*indices)
     return reads.read
 
 
-def _states(flex: BlockMask) -> Tensor:
-    (queries, keys), (height, width) = flex.seq_lengths, flex.BLOCK_SIZE
-    indices = tiling.four_axes(flex.kv_indices, "block_mask.kv_indices")
-    rows, columns = -(-queries // height), -(-keys // width)
-    states: Tensor = indices.new_zeros((*indices.shape[:3], max(columns, indices.shape[3])), dtype=torch.uint8)
-    _mark(states, flex.kv_num_blocks, indices, tiling.PARTIAL)
-    if flex.full_kv_num_blocks is not None:
-        full = tiling.four_axes(flex.full_kv_indices, "block_mask.full_kv_indices")
-        _mark(states, flex.full_kv_num_blocks, full, tiling.FULL)
+def tables_of(flex: BlockMask) -> list[Tensor]:
+    """The counts and the indices of the partial blocks, and then those of the full ones if it lists them."""
+    if not isinstance(flex, BlockMask):
+        raise TypeError(f"block_mask must be FlexAttention's BlockMask, not {type(flex).__name__}")
+    tables = [flex.kv_num_blocks, flex.kv_indices, flex.full_kv_num_blocks, flex.full_kv_indices]
+    return [table for table in tables if table is not None]
+
+
+def block_states(tables: Sequence[Tensor], block_size: tuple[int, int], lengths: tuple[int, int]) -> Tensor:
+    indices = tiling.four_axes(tables[1], "block_mask.kv_indices")
+    rows, columns = (-(-length // size) for length, size in zip(lengths, block_size, strict=True))
+    states = indices.new_zeros((*indices.shape[:3], max(columns, indices.shape[3])), dtype=torch.uint8)
+    _mark(states, tables[0], indices, tiling.PARTIAL)
+    if len(tables) > 2:
+        _mark(states, tables[2], tiling.four_axes(tables[3], "block_mask.full_kv_indices"), tiling.FULL)
     return states[:, :, :rows, :columns]
+
+
+def on_tiles(mask_mod: tiling.Keeps) -> tiling.Keeps:
+    """A mask_mod is written for scalars: this maps it over keys, then rows, then tiles."""
+    mapped = torch.vmap(torch.vmap(torch.vmap(mask_mod, (None, None, None, 0)), (None, None, 0, None)))
+    return lambda batch, head, query, key: mapped(batch.flatten(), head.flatten(), query[:, :, 0], key[:, 0]).bool()
+
+
+def in_partial_blocks(keeps: tiling.Keeps, states: Tensor, block_size: tuple[int, int]) -> tiling.Keeps:
+    """In the other blocks, the tables decide."""
+
+    def within(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        state = states[batch, head, query // block_size[0], key // block_size[1]]
+        return torch.where(state == tiling.PARTIAL, keeps(batch, head, query, key), state == tiling.FULL)
+
+    return within
 
 
 def _size(name: str, given: int | None, own: int) -> int:
@@ -63,27 +86,17 @@ def _size(name: str, given: int | None, own: int) -> int:
 
 def from_flex(flex: BlockMask, batch: int | None, heads: int | None) -> tuple[tiling.Tiled, tiling.Axes]:
     """Also gives the axes of size 1 whose index mask_mod reads."""
-    if not isinstance(flex, BlockMask):
-        raise TypeError(f"block_mask must be FlexAttention's BlockMask, not {type(flex).__name__}")
-    lengths, (height, width), device = flex.seq_lengths, flex.BLOCK_SIZE, flex.kv_indices.device
+    tables = tables_of(flex)
+    lengths, block_size, device = flex.seq_lengths, flex.BLOCK_SIZE, flex.kv_indices.device
     own = tiling.four_axes(flex.kv_indices, "block_mask.kv_indices").shape[:2]
     sizes = _size("batch", batch, own[0]), _size("heads", heads, own[1])
     tiling.refuse_past_limits(*sizes, *lengths)
-    states, read = _states(flex).expand(*sizes, -1, -1), _axes_read(flex) if all(lengths) else set()
-
-    # A mask_mod is written for scalars: map it over keys, then rows, then tiles.
-    mapped = torch.vmap(torch.vmap(torch.vmap(flex.mask_mod, (None, None, None, 0)), (None, None, 0, None)))
-
-    def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        kept: Tensor = mapped(batch.flatten(), head.flatten(), query[:, :, 0], key[:, 0])
-        return kept.bool()
-
-    def keeps(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        state = states[batch, head, query // height, key // width]
-        return torch.where(state == tiling.PARTIAL, mask_mod(batch, head, query, key), state == tiling.FULL)
+    states = block_states(tables, block_size, lengths).expand(*sizes, -1, -1)
+    read, mask_mod = axes_read(flex.mask_mod, device) if all(lengths) else set(), on_tiles(flex.mask_mod)
+    keeps = in_partial_blocks(mask_mod, states, block_size)
 
     def tiled(function: tiling.Keeps, table: Tensor) -> tiling.Tiled:
-        return tiling.from_states(FRAMEWORK, device, FRAMEWORK.to_numpy(table), (height, width), lengths, function)
+        return tiling.from_states(FRAMEWORK, device, FRAMEWORK.to_numpy(table), block_size, lengths, function)
 
     bound = tuple(axis for axis in read if sizes[axis] == 1)
     if any(own[axis] < sizes[axis] for axis in read):

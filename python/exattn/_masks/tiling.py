@@ -1,7 +1,7 @@
 """Builds the tiles and bits of a BlockMask. The mask is evaluated on its device; the tables are kept on the host."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -60,29 +60,36 @@ def cut(framework: Framework, mask: Array) -> tuple[Array, Array]:
     return tiles, bits
 
 
-def _evaluate(framework: Framework, device: object, keeps: Keeps, places: Array, queries: int, keys: int) -> Array:
-    """The dense (tiles, 1, 128, 128) mask of the tiles at `places`."""
-    batch, head, row, column = (index[:, None, None] for index in places)
-    within = np.arange(MASK_TILE)
-    # A tile at the edge repeats its last row or key, which leaves it as empty or as full as it is.
-    query = np.minimum(row * MASK_TILE + within[:, None], queries - 1)
-    key = np.minimum(column * MASK_TILE + within, keys - 1)
-    kept = keeps(*(framework.move(index, device) for index in (batch, head, query, key)))
-    refuse_masked(kept, "the mask function's result")
-    if not isinstance(kept, framework.array_type) or not str(kept.dtype).endswith("bool"):  # type: ignore[attr-defined]
-        raise TypeError(f"the mask function must return a boolean array, not {getattr(kept, 'dtype', type(kept))}")
-    return framework.broadcast(kept, (len(batch), MASK_TILE, MASK_TILE))[:, None]
-
-
-def _resolve(framework: Framework, device: object, keeps: Keeps, known: Array, queries: int, keys: int) -> Tiled:
-    """Evaluates `keeps` on the tiles that are PARTIAL in `known`. Equal tiles share their bits."""
-    tiles = np.where(known == FULL, np.int32(TILE_FULL), np.int32(TILE_EMPTY))
-    patterns: dict[bytes, int] = {}
-    undecided = np.flatnonzero(known == PARTIAL)
+def partial_tiles(
+    framework: Framework, device: object, known: Array, queries: int, keys: int
+) -> Iterator[tuple[Array, list[Array]]]:
+    """A few at a time: their places in `known`, and on the device the four indices of their elements."""
+    undecided, within = np.flatnonzero(known == PARTIAL), np.arange(MASK_TILE)
     step = GPU_STEP if str(device).startswith("cuda") else CPU_STEP
     for start in range(0, len(undecided), step):
         places = np.unravel_index(undecided[start : start + step], known.shape)
-        dense = _evaluate(framework, device, keeps, places, queries, keys)
+        batch, head, row, column = (index[:, None, None] for index in places)
+        # A tile at the edge repeats its last row or key, which leaves it as empty or as full as it is.
+        query = np.minimum(row * MASK_TILE + within[:, None], queries - 1)
+        key = np.minimum(column * MASK_TILE + within, keys - 1)
+        yield places, [framework.move(index, device) for index in (batch, head, query, key)]
+
+
+def evaluate(framework: Framework, keeps: Keeps, indices: list[Array]) -> Array:
+    """The dense (tiles, 1, 128, 128) mask at `indices`."""
+    kept = keeps(*indices)
+    refuse_masked(kept, "the mask function's result")
+    if not isinstance(kept, framework.array_type) or not str(kept.dtype).endswith("bool"):  # type: ignore[attr-defined]
+        raise TypeError(f"the mask function must return a boolean array, not {getattr(kept, 'dtype', type(kept))}")
+    return framework.broadcast(kept, (len(indices[0]), MASK_TILE, MASK_TILE))[:, None]
+
+
+def resolve(framework: Framework, device: object, keeps: Keeps, known: Array, queries: int, keys: int) -> Tiled:
+    """Evaluates `keeps` on the tiles that are PARTIAL in `known`. Equal tiles share their bits."""
+    tiles = np.where(known == FULL, np.int32(TILE_FULL), np.int32(TILE_EMPTY))
+    patterns: dict[bytes, int] = {}
+    for places, indices in partial_tiles(framework, device, known, queries, keys):
+        dense = evaluate(framework, keeps, indices)
         found, found_bits = map(framework.to_numpy, cut(framework, dense))
         numbers = np.array([patterns.setdefault(tile.tobytes(), len(patterns)) for tile in found_bits], np.int32)
         found = found.reshape(-1)
@@ -119,7 +126,7 @@ def from_function(framework: Framework, device: object, keeps: Keeps, shape: Sha
         read.extend(axis for axis in unread if _evaluate_unless_read(keeps, indices, [axis]) is None)
         return keeps(*indices)
 
-    return _resolve(framework, device, watched, known, queries, keys), tuple(read)
+    return resolve(framework, device, watched, known, queries, keys), tuple(read)
 
 
 def _over_tiles(extreme: np.ufunc, states: Array, sizes: tuple[int, int], lengths: tuple[int, int]) -> Array:
@@ -131,12 +138,17 @@ def _over_tiles(extreme: np.ufunc, states: Array, sizes: tuple[int, int], length
     return states
 
 
+def states_of_tiles(states: Array, sizes: tuple[int, int], lengths: tuple[int, int]) -> Array:
+    """From those of blocks. A tile that touches several kinds is PARTIAL."""
+    least, greatest = (_over_tiles(extreme, states, sizes, lengths) for extreme in (np.minimum, np.maximum))
+    return np.where(least == greatest, least, PARTIAL)
+
+
 def from_states(
     framework: Framework, device: object, states: Array, sizes: tuple[int, int], lengths: tuple[int, int], keeps: Keeps
 ) -> Tiled:
     """From a NumPy table of blocks that are EMPTY, PARTIAL or FULL. `keeps` decides where a tile has several kinds."""
-    least, greatest = (_over_tiles(extreme, states, sizes, lengths) for extreme in (np.minimum, np.maximum))
-    return _resolve(framework, device, keeps, np.where(least == greatest, least, PARTIAL), *lengths)
+    return resolve(framework, device, keeps, states_of_tiles(states, sizes, lengths), *lengths)
 
 
 def from_blocks(

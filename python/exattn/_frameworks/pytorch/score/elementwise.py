@@ -40,10 +40,6 @@ def _relu(x: Step) -> Step:
     return greatest(x.like(0), x)
 
 
-def _abs(x: Step) -> Step:
-    return _relu(abs(x)) if x.is_float else abs(x)
-
-
 def _sign(x: Step) -> Step:
     sign = (x > 0) - (x < 0)
     return sign.to_float() if x.is_float else sign
@@ -107,7 +103,7 @@ def _logaddexp(a: Step, b: Step) -> Step:
 
 def _erf(x: Step) -> Step:
     """Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
-    t = 1 / (abs(x) * 0.3275911 + 1)
+    t = 1 / ((x < 0).choose(-x, x) * 0.3275911 + 1)  # abs has no slope at 0
     total = t * 1.061405429
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
         total = (total + coefficient) * t
@@ -182,7 +178,7 @@ ELEMENTWISE = {
     "logical_or": Elementwise(2, "logic", torch.logical_or, operator.or_),
     "logical_xor": Elementwise(2, "logic", torch.logical_xor, operator.xor),
     "neg": Elementwise(1, "same", operator.neg, operator.neg),
-    "abs": Elementwise(1, "same", torch.abs, _abs),
+    "abs": Elementwise(1, "same", torch.abs, abs),
     "sign": Elementwise(1, "same", torch.sign, _sign),
     "relu": Elementwise(1, "same", torch.relu, _relu),
     "floor": Elementwise(1, "same", torch.floor, _floor),

@@ -77,7 +77,7 @@ _ADDS_ATOMICALLY = ("gather", "index_select", "take", "take_along_dim", "embeddi
 
 
 def refusal(what: str, why: str) -> NotImplementedError:
-    return NotImplementedError(f"score uses {what}, which exattn cannot trace: {why}")
+    return NotImplementedError(f"exattn cannot trace {what} in a score or mask function: {why}")
 
 
 def name_of(function: Any) -> str:
@@ -103,10 +103,38 @@ def decoded(argument: Argument, symbols: Sequence[Any], tensors: Sequence[Any] =
     return symbols[value] if tag == "symbol" else tensors[value] if tag == "tensor" else value
 
 
-def run_call(call: Call, *operands: Tensor) -> Any:
+def run_call(call: Call, *symbols: Any, tensors: Sequence[Tensor] = ()) -> Any:
     function, args, named = call
     function = getattr(Tensor, function) if isinstance(function, str) else function
-    return function(*(decoded(x, operands) for x in args), **{name: decoded(x, operands) for name, x in named})
+    keywords = {name: decoded(x, symbols, tensors) for name, x in named}
+    return function(*(decoded(x, symbols, tensors) for x in args), **keywords)
+
+
+def replay(record: Record, tensors: Sequence[Tensor], *arguments: Any) -> Any:
+    """Does with real tensors what the function did with symbols."""
+    symbols = list(arguments)
+    for call in record[0]:
+        symbols.append(run_call(call, *symbols, tensors=tensors))
+    return decoded(record[1], symbols, tensors)
+
+
+def symbols_read(record: Record) -> set[int]:
+    """Not counting those that only lend their type and device, as to new_ones."""
+
+    def within(argument: Argument) -> set[int]:
+        tag, value = argument
+        return (
+            set().union(*map(within, value))
+            if tag in ("tuple", "list", "slice")
+            else {value}
+            if tag == "symbol"
+            else set()
+        )
+
+    found = within(record[1])
+    for function, args, named in record[0]:
+        found |= within(("tuple", (*args[name_of(function) in _FILLS :], *(x for _, x in named))))
+    return found
 
 
 def _encoded(value: Any, operands: list[Node]) -> Argument:

@@ -134,8 +134,8 @@ class Recording:
         self.calls: list[Call] = []
         self.is_differentiated = torch.is_grad_enabled()
 
-    def run(self, function: Callable[..., Any]) -> Record:
-        symbols = [Symbol(self, number) for number in range(ARGUMENTS)]
+    def run(self, function: Callable[..., Any], takes_score: bool = True) -> Record:
+        symbols = [Symbol(self, number) for number in range(0 if takes_score else 1, ARGUMENTS)]
         if not is_dynamo_compiling():
             return self.record(function(*symbols))
         with _EveryCall():
@@ -188,6 +188,6 @@ class Recording:
                 return number
         is_number = tensor.ndim == 0 and tensor.device.type == "cpu"
         if tensor.device != self.device and not is_number and self.device.type != "meta":
-            raise ValueError(f"score reads a tensor on device {tensor.device}, but q is on {self.device}")
+            raise ValueError(f"the function reads a tensor on device {tensor.device}, but q is on {self.device}")
         self.tensors.append(tensor)
         return len(self.tensors) - 1

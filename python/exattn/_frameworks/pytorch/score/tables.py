@@ -18,7 +18,12 @@ from exattn._frameworks.pytorch.score.reading import Call, name_of, refusal, run
 # A function, and the numbers of the values that it takes. Value 0 is the device, and 1 the tensors.
 _Task: TypeAlias = tuple[Callable[..., Any], tuple[int, ...]]
 
-_READ_BY_GRAPHS: dict[int, object] = {}  # a captured graph holds no reference to what it reads
+_READ_BY_GRAPHS: dict[int, object] = {}
+
+
+def keep_for_graphs(owner: object) -> None:
+    """A captured graph holds no reference to the tensors that it reads, and nothing tells when it is gone."""
+    _READ_BY_GRAPHS[id(owner)] = owner
 
 
 def _along(axis: int, count: int, device: torch.device) -> Tensor:
@@ -182,7 +187,7 @@ class Tables:
             if torch.cuda.is_current_stream_capturing():
                 if kept is None:
                     return self._fixed_values(device)  # they exist only once the graph is replayed
-                _READ_BY_GRAPHS[id(kept)] = kept
+                keep_for_graphs(kept)
                 return kept[1]
             stream = torch.cuda.current_stream(device)
         if kept is None or kept[0] != stream:
