@@ -108,14 +108,10 @@ def test_serving(backend, case):
     score_cases.check_serving(backend, case)
 
 
-@pytest.mark.one_per_device
 @pytest.mark.parametrize("function", [*FUSED, *INTERPRETED])
-def test_explain_names_the_path(backend, function):
-    q = torch.zeros(2, 200, 2, 64, dtype=torch.bfloat16, device=backend.device)
-    explanation = exattn.explain(q, q, q, score=bound_to(function, Tensors(backend.device)))
-    if backend.device == "cuda" or function in INTERPRETED:
-        assert explanation.score_path == ("fused" if function in FUSED else "interpreted")
-    assert explanation.score_path is not None
+def test_explain_names_the_path(function):
+    explanation = exattn.explain(*[(2, 200, 2, 64)] * 3, score=bound_to(function, Tensors("cpu")), device="h100")
+    assert explanation.score_path == ("fused" if function in FUSED else "interpreted")
 
 
 @pytest.mark.parametrize("function", ["band", "blocks", "documents"])

@@ -29,7 +29,7 @@ def new_scores(function, scores):
 
 def by_torch(function, scores):
     b, h, i = torch.meshgrid(*(torch.arange(n, device=scores.device) for n in SIZES[:3]), indexing="ij")
-    each = torch.vmap(lambda *scalars: function(*scalars) + 0 * scalars[0])
+    each = torch.vmap(lambda *scalars: function(*scalars) + 0 * scalars[0], randomness="same")
     return each(*(x.flatten() for x in (scores, b, h, i, i * 7 % KEYS))).view_as(scores)
 
 
@@ -48,10 +48,10 @@ def check(backend, function):
         torch.testing.assert_close(found.double(), exact, rtol=2e-5, atol=1e-6 + 4e-6 * largest)
 
 
-def path_of(function, **options):
-    q, k = (torch.zeros(BATCH, length, HEADS, 64) for length in (QUERIES, KEYS))
+def path_of(function):
+    q, k = (torch.zeros(BATCH, length, HEADS, 64, dtype=torch.bfloat16) for length in (QUERIES, KEYS))
     tensors = Tensors("cpu")
-    return exattn.explain(q, k, k, score=lambda *arguments: function(tensors, *arguments), **options).score_path
+    return exattn.explain(q, k, k, score=lambda *arguments: function(tensors, *arguments), device="h100").score_path
 
 
 def expression(text):
@@ -65,14 +65,14 @@ OF_THE_SCORE = [
     *(f"F.{name}(s * 8)" for name in ("logsigmoid", "softplus", "silu", "mish", "elu", "relu6", "softsign")),
     "F.gelu(s) + F.gelu(s, approximate='tanh')",
     "F.leaky_relu(s, 0.3) + F.hardtanh(s, -2, max_val=1) + F.softplus(s, beta=2, threshold=30)",
-    "torch.nn.ReLU(inplace=True)(s + 1) + (s * 2).clamp_(min=1)",
+    "torch.nn.ReLU(inplace=True)(s + 1) + (s * 2).mul_(s)",
     "torch.tan(s / 3) + torch.special.expit(s)",
     "1e6 * (torch.log1p(s * 1e-6) + torch.expm1(s * 1e-6))",
     "s**3 + 2**s + (s + 4) ** -1.5 + s.abs() ** 2.5 + (s + 5) ** -2 + s**0",
     "(s + 4) ** (j / 16) + s ** (j % 3 + 1.0) + torch.pow(j + 1, s / 4)",
     "s.clamp(-1, 2) + s.clamp(max=0.5) + torch.clip(s, min=j / 8 - 2)",
     "torch.maximum(s, j / 4 - 4) + 3 * torch.min(j / 4 - 4, s)",
-    "s % 0.75 + torch.fmod(s, -0.75) + s.remainder(-1.5) + 7 % (s + 4)",
+    "s % 0.75 + torch.fmod(s, -0.75) + s.remainder(-1.5) + 7 % (i * j / 4 + 1)",
     "s * torch.div(i / 4 - j, 0.75, rounding_mode='floor') + torch.div(i / 4 - j, 1.5, rounding_mode='trunc')",
     "torch.logaddexp(s, j / 4 - 4) + torch.lerp(s, s * s, 0.25)",
     "torch.add(s, j, alpha=0.5) - torch.sub(2, s, alpha=3) + torch.rsub(s, 1) + 1 / (s + 4)",
@@ -232,6 +232,12 @@ def test_the_gradient_of_a_large_gather_has_the_same_bits(backend):
     assert all(torch.equal(first, other) for other in others)
 
 
+def test_no_table_of_all_pairs_is_larger_than_the_callers():
+    dense, graph, x = torch.randn(512, 512), torch.randint(9, (2, 512, 512)), torch.randn(16, 9, requires_grad=True)
+    for function in (lambda s, b, h, i, j: s + dense[i, j] * h, lambda s, b, h, i, j: s + x[h, graph[b, i, j]]):
+        assert max(table.numel() for table in lowered(function, batch=2, queries=512, keys=512)[1]) <= graph.numel()
+
+
 def test_wide_integers_are_exact_or_refused():
     scores, times = torch.zeros(SIZES[:3]), 2**40 + torch.arange(QUERIES) * 3
 
@@ -242,7 +248,7 @@ def test_wide_integers_are_exact_or_refused():
     with pytest.raises(RuntimeError, match="the kernels have 32 bits"):
         new_scores(lambda s, b, h, i, j: s + (times[i] == times[j]), scores)
     with pytest.raises(RuntimeError, match="the kernels have 32 bits"):  # they fit, but their difference need not
-        new_scores(lambda s, b, h, i, j: s + ((times % 2**31 - 2**31)[i] - times[j] % 9), scores)
+        new_scores(lambda s, b, h, i, j: s + ((times % 2**31 - 2**31)[i] - (times % 9)[j]), scores)
     with pytest.raises(NotImplementedError, match="mul on integers that may need more than 32 bits"):
         lowered(lambda s, b, h, i, j: s + i * j % 7, queries=2**17, keys=2**17)
     assert new_scores(lambda s, b, h, i, j: s + (s + 1e12).long() % 7, scores).isnan().all()
@@ -312,16 +318,16 @@ def test_the_compiler_records_what_an_eager_call_does(text):
 
 @pytest.mark.unguarded
 @pytest.mark.parametrize(
-    ("case", "compiler"), [(Scored(70, keys=90), "inductor"), (Scored(packed=(9, 70)), "aot_eager")]
+    ("scored", "compiler"), [(Scored(70, keys=90), "inductor"), (Scored(packed=(9, 70)), "aot_eager")]
 )
-def test_both_passes_under_the_compiler(backend, case, compiler):
+def test_both_passes_under_the_compiler(backend, scored, compiler):
     torch.compiler.reset()
-    call = cases.build(case, backend.dtypes[0], backend.device)
+    call = cases.build(scored, backend.dtypes[0], backend.device)
     compiled = torch.compile(exattn.attention, fullgraph=True, backend=compiler)
-    first = score_cases.run(call, case.function, attention=compiled)
-    checking.compare(first, score_cases.expect(call, case.function))
+    first = score_cases.run(call, scored.function, attention=compiled)
+    checking.compare(first, score_cases.expect(call, scored.function))
     with torch.compiler.set_stance("fail_on_recompile"):
-        checking.assert_same_bits(first, score_cases.run(call, case.function, attention=compiled))
+        checking.assert_same_bits(first, score_cases.run(call, scored.function, attention=compiled))
 
 
 @pytest.mark.unguarded

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -20,6 +21,21 @@ __all__ = ["lower"]
 
 def _unchanged(score: Any, *indices: Any) -> Any:
     return score
+
+
+def _is_fixed(size: int) -> bool:
+    if type(size) is int and not is_dynamo_compiling():
+        return True
+    return torch.fx.experimental.symbolic_shapes.has_static_value(size)  # loaded by whatever makes symbols
+
+
+def _at_least(size: int, bound: int) -> int:
+    """A plan serves all smaller sizes too, so one that is a symbol need not be fixed."""
+    if _is_fixed(size):
+        return operator.index(size)
+    while size > bound:
+        bound *= 4
+    return min(bound, 2**30)
 
 
 def lower(
@@ -40,13 +56,15 @@ def lower(
         function = _unchanged  # there is no score, and its tensors may be empty
     recording = Recording(q.device)
     record = recording.run(function)
-    index = operator.index
-    sizes = index(batch), index(heads), index(queries), index(keys), cu_seqlens is not None, cu_seqlens_k is not None
+    counts = _at_least(batch, 8), operator.index(heads), _at_least(queries, 1024), _at_least(keys, 1024)
+    sizes = *counts, cu_seqlens is not None, cu_seqlens_k is not None
     tensors = [*recording.tensors, cu_seqlens, cu_seqlens_k]
     if is_dynamo_compiling():
         from exattn._frameworks.pytorch.score import compiled  # it imports the compiler, which takes seconds
 
         number, steps = compiled.numbered_plan(record, sizes)
-        return list(steps), compiled.tables_of(number, q, tensors)
-    plan = plan_of(record, sizes)
-    return list(plan.steps), plan.tables.compute(q.device, tensors)
+        tables = compiled.tables_of(number, q, tensors)
+    else:
+        steps, work = plan_of(record, sizes)
+        tables = work.compute(q.device, tensors)
+    return list(steps), tables if _is_fixed(batch) else [x[:batch] if x.shape[0] > 1 else x for x in tables]

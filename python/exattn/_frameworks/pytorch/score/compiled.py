@@ -14,7 +14,7 @@ def numbered_plan(record: Record, sizes: tuple[int, int, int, int, bool, bool]) 
     plan = plan_of(record, sizes)
     if plan not in _PLANS:
         _PLANS.append(plan)
-    return _PLANS.index(plan), tuple(plan.steps)
+    return _PLANS.index(plan), plan.steps
 
 
 @torch.compiler.allow_in_graph

@@ -38,6 +38,7 @@ class Node:
     cast      its operand, in its own type
     place     its operand as an index into `detail` elements: wrapped if negative, and then clamped
     index     its first operand, at the places that the others give along the leading axes
+    stack     a short vector of its operands
     call      any other function of torch; `detail` is a reading.Call whose symbols count the operands
     digit     one coordinate of a table's entry: entry // stride % count, with (stride, count, entries) in `detail`
     sequence  the sequence of a packed token, from the offsets and the token
@@ -158,7 +159,12 @@ class Graph:
             return self.full(x.value, dtype)
         if x.dtype == dtype:
             return x
+        if x.operation == "stack":
+            return self.stack([self.cast(element, dtype) for element in x.operands])
         return self.node("cast", (x,), dtype, shape=x.shape, limits=None if x.is_float else x.bounds)
+
+    def stack(self, elements: list[Node]) -> Node:
+        return self.node("stack", tuple(elements), elements[0].dtype, shape=(len(elements),))
 
     def place(self, index: Node, size: int) -> Node:
         index = self.cast(index, torch.int64)
@@ -168,6 +174,8 @@ class Graph:
 
     def index(self, source: Node, indices: Iterable[Node]) -> Node:
         places = tuple(self.place(index, size) for index, size in zip(indices, source.shape, strict=False))
+        if source.operation == "stack" and places[0].value is not None:
+            return source.operands[places[0].value]
         leading = source.operands if source.operation == "index" else (source,)
         return self.node("index", (*leading, *places), source.dtype, shape=source.shape[len(places) :])
 

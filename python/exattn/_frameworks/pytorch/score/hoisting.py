@@ -8,11 +8,13 @@ import torch
 from exattn._frameworks.pytorch.score.graph import (
     BATCH,
     DISTANCE,
+    HEAD,
     KEY,
     MIXED,
     PLANE,
     QUERY,
     SCORE,
+    TRAINED,
     Graph,
     Linear,
     Node,
@@ -70,17 +72,24 @@ def _is_separable(graph: Graph, linear: Linear) -> bool:
     return all(atom is None or graph.kind(atom) in (PLANE, QUERY, KEY) for atom in linear)
 
 
+def _planes(graph: Graph, node: Node) -> int:
+    return (graph.sizes.batch if node.reads & BATCH else 1) * (graph.sizes.heads if node.reads & HEAD else 1)
+
+
 def _budget(graph: Graph, node: Node) -> int:
-    """The entries that a table may have: a few for each token, or for each element of a tensor that it reads."""
+    """The entries that a table may have: a few for each token, or in all as many as it reads of one tensor."""
     sizes = graph.sizes
     linear = 4 * (sizes.queries + sizes.keys) // (sizes.batch if sizes.packs_queries and node.reads & BATCH else 1)
     budget = linear + 256
     for x in in_order([node]):
-        if x.operation == "index" and graph.kind(x) == MIXED:
+        # A trained entry costs far more than another.
+        if x.operation == "index" and graph.kind(x) == MIXED and x.operands[0].reads & TRAINED == node.reads & TRAINED:
             source, *places = x.operands
             read = math.prod(n for n, place in zip(source.shape, places, strict=False) if graph.kind(place) != PLANE)
-            budget = max(budget, 2 * read if graph.kind(source) == PLANE else linear * read)
-    return min(budget, 2**30 - 1)
+            planes = math.prod(_planes(graph, y) for y in x.operands if graph.kind(y) == PLANE)
+            shared = -(-read * planes // _planes(graph, node))
+            budget = max(budget, shared if graph.kind(source) == PLANE else linear * read)
+    return min(budget, 2**29)
 
 
 def _variables(graph: Graph, root: Node, budget: int, must_separate: bool) -> list[Node] | None:
@@ -137,7 +146,7 @@ def as_pair(graph: Graph, node: Node) -> tuple[Node, Node, Node] | None:
         return None
     budget = _budget(graph, node)
     variables = _variables(graph, node, budget, must_separate=True)
-    grid = _clamped_grid(graph, node, budget) if variables is None else _grid(graph, node, variables)
+    grid = _clamped_grid(graph, node, 2 * budget) if variables is None else _grid(graph, node, variables)
     if grid is None:
         return None
     of_key: Linear = {atom: n for atom, n in grid.index.items() if atom is not None and graph.kind(atom) == KEY}

@@ -10,7 +10,7 @@ from exattn._frameworks.pytorch.score.tables import Tables
 
 
 class Plan(NamedTuple):
-    steps: list[int]
+    steps: tuple[int, ...]
     tables: Tables
 
 
@@ -18,4 +18,4 @@ class Plan(NamedTuple):
 def plan_of(record: Record, sizes: tuple[int, int, int, int, bool, bool]) -> Plan:
     graph, result = read(record, Sizes(*sizes))
     steps, tables = write_program(graph, result)
-    return Plan(steps, Tables(graph, tables))
+    return Plan(tuple(steps), Tables(graph, tables))

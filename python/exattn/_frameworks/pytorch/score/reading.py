@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
 from exattn._frameworks.pytorch.score.elementwise import ELEMENTWISE
-from exattn._frameworks.pytorch.score.graph import MIXED, TRAINED, Graph, Node, Sizes
+from exattn._frameworks.pytorch.score.graph import MIXED, PLANE, TRAINED, Graph, Node, Sizes
 
 ARGUMENTS = 5  # the first symbols; each call makes the next
 Argument: TypeAlias = tuple[str, Any]  # a tag and a value
@@ -71,6 +71,7 @@ _CASTS = {
     "float": torch.float32,
     "double": torch.float64,
 }
+_LONGEST_UNROLLED = 8  # two such vectors take all the lookups that a program may have
 _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
 _RESHAPES = ("squeeze", "view", "reshape", "expand", "expand_as", "view_as", "sum", "mean")
 _ADDS_ATOMICALLY = ("gather", "index_select", "take", "take_along_dim", "embedding", "embedding_bag", "grid_sample")
@@ -211,16 +212,43 @@ class _Reader:
             return None
         values = [given[keyword] for keyword in keywords]
         operands, settings = values[: entry.operands], tuple(values[entry.operands :])
-        if not all(map(_is_scalar, operands)) or any(isinstance(x, Node) for x in settings):
+        is_reduction = name in ("minimum", "maximum") and not isinstance(operands[1], Node)
+        if is_reduction or any(isinstance(x, Node) for x in settings):
             return None
-        if name in ("minimum", "maximum") and not isinstance(operands[1], Node):  # an axis
-            return None
+        if not all(map(_is_scalar, operands)):
+            rows = self.unrolled(operands)
+            return self.graph.stack([self.graph.apply(name, *row, settings=settings) for row in rows]) if rows else None
         node = self.graph.apply(name, *operands, settings=settings)
         if (name.startswith("bitwise") and node.is_float) or (name in ("sub", "neg") and node.dtype == torch.bool):
             raise TypeError(f"score applies {name} to {node.dtype}, which torch does not allow")
         if name == "where" and node.operands[0].dtype != torch.bool:
             raise TypeError(f"score gives where a condition of type {node.operands[0].dtype}; it must be bool")
         return node
+
+    def unrolled(self, operands: list[Any]) -> list[list[Any]]:
+        """Element by element, if they are short vectors that cannot be hoisted together."""
+        nodes = [x for x in operands if isinstance(x, Node)]
+        shapes, kinds = {x.shape for x in nodes} - {()}, {self.graph.kind(x) for x in nodes} - {PLANE}
+        if len(shapes) != 1 or not all(isinstance(x, Node | int | float) for x in operands):
+            return []
+        count, *more = shapes.pop()
+        is_hoisted = len(kinds) < 2 and MIXED not in kinds
+        is_opaque = any(x.operation == "call" and self.graph.kind(x) == MIXED for x in nodes)
+        if more or count > _LONGEST_UNROLLED or is_hoisted or is_opaque:
+            return []
+        numbers = map(self.graph.number, range(count))
+        return [[x if _is_scalar(x) else self.graph.index(x, [n]) for x in operands] for n in numbers]
+
+    def read_sum(self, input: Node | None, dim: Any = None) -> Node | None:
+        if input is None or input.operation != "stack" or dim not in (None, 0, -1):
+            return None
+        elements = input.operands if input.is_float else self.graph.cast(input, torch.int64).operands
+        return functools.reduce(functools.partial(self.graph.apply, "add"), elements)
+
+    def read_dot(self, input: Any, other: Any) -> Node | None:
+        return self.read_sum(self.elementwise("mul", input, other)) if input.shape == other.shape else None
+
+    read_matmul = read_dot
 
     def call(self, function: Any, args: Sequence[Any], named: dict[str, Any]) -> Node:
         name, operands = name_of(function), list[Node]()

@@ -168,6 +168,8 @@ class Tables:
                 return lambda x: x.clamp(-detail, detail - 1) % detail, operands
             case "index":
                 return _indexed, operands
+            case "stack":
+                return lambda *elements: torch.stack(torch.broadcast_tensors(*elements), -1), operands
             case "sequence":
                 return _sequence, operands
             case "call":
