@@ -193,7 +193,7 @@ def run(call, function, trained=True, attention=exattn.attention, tensors=None):
     leaves = {name: x.detach().requires_grad_() for name, x in call.differentiable.items()}
     options = call.options | leaves | {"score": bound_to(function, tensors)}
     if call.tiled:
-        options["mask"] = checking._as_block_mask(call)
+        options["mask"] = checking.as_block_mask(call)
     out, lse = attention(**options, return_lse=True)
     gradients = _gradients(leaves | tensors.leaves, (out, call.d_out), (lse, call.d_lse))
     return {"out": out.detach(), "lse": lse.detach()} | gradients

@@ -29,7 +29,8 @@ def new_scores(function, scores):
 
 def by_torch(function, scores):
     b, h, i = torch.meshgrid(*(torch.arange(n, device=scores.device) for n in SIZES[:3]), indexing="ij")
-    each = torch.vmap(lambda *scalars: function(*scalars) + 0 * scalars[0], randomness="same")
+    function(*(x[0, 0, 0] for x in (scores, b, h, i, i)))  # it may draw its tensors, which vmap would forbid
+    each = torch.vmap(lambda *scalars: function(*scalars) + 0 * scalars[0])
     return each(*(x.flatten() for x in (scores, b, h, i, i * 7 % KEYS))).view_as(scores)
 
 
