@@ -180,10 +180,10 @@ def bound_to(function, tensors):
     return score
 
 
-def _gradients(leaves, *pairs):
+def _gradients(leaves, *pairs, keeps=True):
     pairs = [(x, d.to(x.dtype)) for x, d in pairs if d is not None and x.requires_grad]
     results, incoming = zip(*pairs, strict=True) if pairs else ((), ())
-    found = torch.autograd.grad(results, list(leaves.values()), incoming, retain_graph=True, materialize_grads=True)
+    found = torch.autograd.grad(results, list(leaves.values()), incoming, retain_graph=keeps, materialize_grads=True)
     return {checking.GRADIENTS.get(name, f"d_{name}"): x for name, x in zip(leaves, found, strict=True)}
 
 
@@ -195,7 +195,7 @@ def run(call, function, trained=True, attention=exattn.attention, tensors=None):
     if call.tiled:
         options["mask"] = checking.as_block_mask(call)
     out, lse = attention(**options, return_lse=True)
-    gradients = _gradients(leaves | tensors.leaves, (out, call.d_out), (lse, call.d_lse))
+    gradients = _gradients(leaves | tensors.leaves, (out, call.d_out), (lse, call.d_lse), keeps=False)
     return {"out": out.detach(), "lse": lse.detach()} | gradients
 
 

@@ -27,6 +27,16 @@ def _is_transposed(x: Tensor) -> bool:
     return known((x.stride(1) < x.stride(2)) & (x.shape[2] != 1))
 
 
+def _with_batch_in_place(out: Tensor, query: Tensor, is_transposed: bool) -> Tensor:
+    """A copy, if the query's batch is not its outermost axis."""
+    order = [2, 1] if is_transposed else [1, 2]
+    outer = [axis for axis in order if known((0 < query.stride(0)) & (query.stride(0) < query.stride(axis)))]
+    if not outer or query.shape[0] == 1:
+        return out
+    order = [*outer, 0, *[axis for axis in order if axis not in outer], 3]
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -52,7 +62,7 @@ def attend(
     options |= {"score": score_mod, "scale": scale, "layout": "bshd" if is_transposed else "bhsd"}
     found = attention(*inputs, **options, return_lse=wants_lse, return_max=wants_max)
     out, *statistics = found if wants_lse or wants_max else (found,)
-    out = out.transpose(1, 2) if is_transposed else out
+    out = _with_batch_in_place(out.transpose(1, 2) if is_transposed else out, query, is_transposed)
     if query.dtype.itemsize == 1:
         out = out.to(query.dtype)
     if return_aux is not None:

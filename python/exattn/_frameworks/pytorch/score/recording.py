@@ -134,13 +134,20 @@ class Recording:
         self.calls: list[Call] = []
         self.is_differentiated = torch.is_grad_enabled()
 
-    def run(self, function: Callable[..., Any], takes_score: bool = True) -> Record:
-        symbols = [Symbol(self, number) for number in range(0 if takes_score else 1, ARGUMENTS)]
+    def _result(self, function: Callable[..., Any], first: int) -> Any:
+        symbols = [Symbol(self, number) for number in range(first, ARGUMENTS)]
         if not is_dynamo_compiling():
-            return self.record(function(*symbols))
+            return function(*symbols)
         with _EveryCall():
-            result = function(*symbols)
-        return self.record(result)
+            return function(*symbols)
+
+    def run(self, function: Callable[..., Any]) -> Record:
+        return self.record(self._result(function, 0))
+
+    def run_mask(self, function: Callable[..., Any]) -> Record:
+        """For a function without the score, to be replayed. That needs no shapes, so the compiler need not fix them."""
+        result = self.argument(self._result(function, 1))
+        return tuple(self.calls), result, tuple([(x.dtype, (), False) for x in self.tensors]), torch.get_default_dtype()
 
     def record(self, result: Any) -> Record:
         found = self.argument(result)
