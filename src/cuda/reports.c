@@ -52,7 +52,7 @@ exa_status exa_raise_report(const Gpu *gpu) {
     Report *report = all_reports() + gpu->ordinal;
     if (read_word(&report->state) != REPORT_WRITTEN && !read_word(&report->bad_tile) && !read_word(&report->bad_index))
         return EXA_OK;
-    Fault fault = {NO_FAULT};
+    Fault fault = {0};
     pthread_mutex_lock(&lock);
     bool bad_tile = __atomic_exchange_n(&report->bad_tile, 0, __ATOMIC_RELAXED);
     bool bad_index = __atomic_exchange_n(&report->bad_index, 0, __ATOMIC_RELAXED);

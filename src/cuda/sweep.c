@@ -159,7 +159,7 @@ static void plan_any_lengths(const Problem *p, Arena *arena, Sweep *sweep) {
     int64_t tiles = count_most_tiles(p, order);
     int64_t steps = ceil_div(order->tiles_keys ? p->queries : p->max_keys, order->step_rows) * order->step_heads;
     bool is_lopsided = !order->tiles_keys && (present(&p->page_table) || p->keys > p->queries);
-    bool may_pay = steps > 2 * COMBINE_STEPS && (is_lopsided || tiles <= (int64_t)MOST_WAVES * schedule->ctas);
+    bool may_pay = steps > (int64_t)2 * COMBINE_STEPS && (is_lopsided || tiles <= (int64_t)MOST_WAVES * schedule->ctas);
     if (may_pay && (double)tiles * (double)(steps + TILE_STEPS) < INT32_MAX)
         sweep->partials.count = (int32_t)min64(count_most_partials(p, order, schedule->ctas), tiles * (steps / 2));
     schedule->has_queues = !p->backward && family_of(sweep->variant)->is_persistent && sweep->partials.count;

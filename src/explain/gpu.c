@@ -146,10 +146,10 @@ static void count_lists(Account *account, const Plan *plan, const Variant *varia
     exa_count_bytes(account, 2 * picks * (share_bytes + 2.0 * params->group * type_bytes(p->type)));
 }
 
-static void count_plan(Account *account, const Plan *plan, bool decodes, const Gpu *gpu) {
+static void count_plan(Account *account, const Plan *plan, const Variant *variant, bool decodes, const Gpu *gpu) {
     const Problem *p = account->problem;
     count_copies(account, &plan->before), count_copies(account, &plan->after);
-    if (is_indexed(p)) count_lists(account, plan, p->backward ? plan->of_chunks : plan->sweeps[1].variant);
+    if (is_indexed(p)) count_lists(account, plan, variant);
     else if (decodes) count_decoding(account, plan, gpu);
     else if (!plan->params.short_rows) count_sweep(account, plan, &plan->sweeps[0], gpu);
     if (p->backward && plan->sweeps[1].variant) count_sweep(account, plan, &plan->sweeps[1], gpu);
@@ -160,7 +160,7 @@ static void count_plan(Account *account, const Plan *plan, bool decodes, const G
 }
 
 exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context, exa_explanation *explanation) {
-    Gpu found, *gpu = &found;
+    Gpu found = {0}, *gpu = &found;
     Rates rates = {.l2_bytes = CYCLES * L2_BYTES_PER_CYCLE};
     Plan plan;
     TRY(find_gpu(problem, context, gpu, &rates.memory_bytes));
@@ -180,7 +180,7 @@ exa_status exa_explain_on_gpu(const Problem *problem, const exa_context *context
         if (variant->conversion >= FP8_SCORES) rates.operations *= 4.0 / 3; // the first product runs twice as fast
         if (variant->type == EXA_FLOAT32) rates.operations /= 6; // three products in TF32, each at half the rate
     }
-    if (variant && explanation->operations > 0) count_plan(&account, &plan, decodes, gpu);
+    if (variant && explanation->operations > 0) count_plan(&account, &plan, variant, decodes, gpu);
     exa_close_account(&account, rates);
     return EXA_OK;
 }

@@ -114,7 +114,8 @@ SHARED void describe_tile(const Params *params, Tiling tiling, uint32_t claim, W
     uint32_t whole = past < 0 ? 0 : (uint32_t)past / splits, split = past < 0 ? 0 : past - whole * splits;
     TilePlace place = place_of_claim(order, past < 0 ? claim : cut.whole + whole, planes, tiles, section);
     if (warp_lane() == 0) {
-        tile->batch = batch + (uint32_t)place.plane / order->planes, tile->head = (uint32_t)place.plane % order->planes;
+        tile->batch = batch + (int32_t)((uint32_t)place.plane / order->planes);
+        tile->head = (int32_t)((uint32_t)place.plane % order->planes);
         tile->first = place.tile * (tiling.tiles_keys ? tiling.keys : tiling.queries);
         tile->split = (int32_t)split, tile->splits = splits, tile->partial = past < 0 ? -1 : cut.first_partial + past;
     }

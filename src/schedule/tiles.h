@@ -74,7 +74,7 @@ SHARED int32_t tiles_in_plane(const TileOrder *order, const Sequence *s) {
 SHARED int32_t planes_in_section(const TileOrder *order, uint32_t planes, int32_t streamed) {
     uint32_t units = planes / order->section_unit;
     uint32_t most = max32(order->fewest_units, order->section_rows / max32(streamed, 1));
-    uint32_t sections = (units + most - 1) / most;
+    uint32_t sections = (units + most - 1) / most; // NOLINT(clang-analyzer-core.DivideZero): fewest_units > 0
     return (int32_t)((units + sections - 1) / sections) * order->section_unit;
 }
 
