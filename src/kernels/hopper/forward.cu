@@ -153,7 +153,7 @@ INLINE bool stream_tiles(Consumer *c, const Arguments *a, bool *drains, Folds *f
         has_output = take_later_steps(c, params);
         stored->work_tile = c->at.work_tile, flags = c->at.flags;
         c->at.work_tile += !(flags & STEP_CONTINUES);
-        *drains = flags & (STEP_FOLDS | STEP_DRAINS) || !begin_tile(c, params);
+        *drains = flags & (STEP_FOLDS | (int)STEP_DRAINS) || !begin_tile(c, params);
         if (*drains) break;
         change_tiles(c, a, has_output, stored);
     } while (!RARELY(stored->is_lost || present(&params->problem.out_rest)));

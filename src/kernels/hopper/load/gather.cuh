@@ -226,7 +226,7 @@ INLINE void gather(const Params *params, int warp, StripMover *move) {
         const Step *step = await_step(&TILES->queues, n);
         uint32_t flags = uniform(step->flags);
         if (flags & STEP_END) break;
-        work_tile += (flags & (STEP_FIRST | STEP_RESUMES)) == STEP_FIRST;
+        work_tile += (flags & (STEP_FIRST | (int)STEP_RESUMES)) == STEP_FIRST;
         if (MLA && flags & STEP_FIRST) prefetch_gathered_queries(params, work_tile_at(work_tile - 1), warp);
         gather_keys(params, KeyStrip{work_tile_at(work_tile - 1), step, of_values, ring, warp * STRIP}, move);
         if (of_values || !(flags & STEP_FIRST)) continue;

@@ -179,7 +179,7 @@ INLINE void produce_tile(const Arguments *a, Producer *producer, Reach reach) {
         (int)PASS == FORWARD_PASS && uniform(work_tile->partial >= 0 || params->problem.out.type == EXA_FLOAT32)
             ? STEP_DRAINS
             : 0;
-    for (uint32_t flags = 0, taken = 0; (flags & (STEP_LAST | STEP_CONTINUES)) != STEP_LAST;) {
+    for (uint32_t flags = 0, taken = 0; (flags & (STEP_LAST | (int)STEP_CONTINUES)) != STEP_LAST;) {
         while (needs_verdicts(&walk)) {
             int mine = walk.next + lane();
             give_verdicts(&walk, mine < walk.count
@@ -198,7 +198,7 @@ INLINE void produce_tile(const Arguments *a, Producer *producer, Reach reach) {
             int next_key = block_of(blocks, lowest_first, walk.held) * TILE_KEYS;
             flags |= lasting;
             if (RARELY(!(flags & STEP_LAST) && ends_segment(params, ++taken, key, next_key)))
-                flags |= STEP_LAST | STEP_CONTINUES, walk.held_flags |= STEP_FIRST, lasting |= STEP_RESUMES;
+                flags |= STEP_LAST | (int)STEP_CONTINUES, walk.held_flags |= STEP_FIRST, lasting |= STEP_RESUMES;
         }
         load_keys(a, producer, work_tile, key_head, reach.any, key, flags);
         if (!BACKWARD && !GATHERS && flags & STEP_FIRST) load_queries(a, producer, work_tile);
@@ -233,7 +233,7 @@ INLINE void follow_with_bias(const Arguments *a) {
     for (uint32_t n = 0, work_tiles = 0;; n++) {
         const Step *step = await_step(&TILES->queues, n);
         if (step->flags & STEP_END) return;
-        work_tiles += (step->flags & (STEP_FIRST | STEP_RESUMES)) == STEP_FIRST;
+        work_tiles += (step->flags & (STEP_FIRST | (int)STEP_RESUMES)) == STEP_FIRST;
         Slab rows = slab_at(work_tiles - 1, 0, TILE_QUERIES);
         int first_box = (uint32_t)step->first / BOX_COLUMNS;
         UNROLLED_FOR (int box = first_box; box < first_box + TILE_KEYS / BOX_COLUMNS; box++)
