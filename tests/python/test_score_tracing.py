@@ -69,6 +69,8 @@ OF_THE_SCORE = [
     "torch.nn.ReLU(inplace=True)(s + 1) + (s * 2).mul_(s)",
     "torch.tan(s / 3) + torch.special.expit(s)",
     "1e6 * (torch.log1p(s * 1e-6) + torch.expm1(s * 1e-6))",
+    "torch.erf(s * 1e-4) * 1e4 + torch.addcmul(s, s, s, value=0.5) + s.new_tensor(2)",
+    "s + torch.nan_to_num((i * j % 3 - 1) / (i * j % 2), 5.0, 7.0, -9.0)",
     "s**3 + 2**s + (s + 4) ** -1.5 + s.abs() ** 2.5 + (s + 5) ** -2 + s**0",
     "(s + 4) ** (j / 16) + s ** (j % 3 + 1.0) + torch.pow(j + 1, s / 4)",
     "s.clamp(-1, 2) + s.clamp(max=0.5) + torch.clip(s, min=j / 8 - 2)",
@@ -86,6 +88,9 @@ OF_THE_SCORE = [
     "s + t.normal('by_score', 9)[(s + 4).long()]",
 ]
 OF_THE_INDICES = [
+    "s + t.normal('x', 45)[i] * (t.normal('x', 45)[i] * t.normal('x', 45)[j]).detach() + (1 << (i * j % 4))",
+    "s + t.normal('x', 3)[h] / (2 * i + 2 * j - 5) + 99 // (2 * i + 2 * j - 5)",
+    "s * t.normal('dense', 45, 45)[i, t.integers('logical', 0, 45, 2, 38)[b, j]]",
     "s * ((i * j) % 7 - (i * j - 300) // 11 + torch.fmod(i * j - 300, 11) + (i * j) % -5)",
     "s * (((i * j) << 2) + ((i * j - 99) >> 3) + (~(i * j) & 12) + ((i * 99) >> (j % 8) & 1)) / 999",
     "s * (i * j).sign() * ((i - 2 * j) ** 2 % 9) * torch.minimum(i, j).clamp(2, 9)",
@@ -221,6 +226,24 @@ def test_the_gradient_of_a_16_bit_table_is_rounded_once():
     assert torch.autograd.grad(found.sum(), table)[0].tolist() == [2048, 2048]
 
 
+def logarithmic(t, s, b, h, i, j):
+    return s - t.normal("gain", 8)[h] * torch.log(1 + t.normal("rate", 8)[h].exp() * (i - j))
+
+
+def logarithmic_everywhere(t, s, b, h, i, j):
+    return logarithmic(t, s, b, h, i, torch.minimum(i, j))
+
+
+@pytest.mark.unguarded
+@pytest.mark.parametrize("compiled", [False, True])
+def test_entries_that_no_score_reads_spoil_no_gradient(backend, compiled):
+    torch.compiler.reset()
+    call = cases.build(Scored(40, causal=True), backend.dtypes[0], backend.device)
+    attention = torch.compile(exattn.attention, fullgraph=True, backend="aot_eager", disable=not compiled)
+    results = score_cases.run(call, logarithmic, attention=attention)
+    checking.compare(results, score_cases.expect(call, logarithmic_everywhere))
+
+
 def test_the_gradient_of_a_large_gather_has_the_same_bits(backend):
     table, threads = torch.randn(16, 5).to(backend.device).requires_grad_(), torch.get_num_threads()
     (found,) = lowered(lambda s, b, h, i, j: s + table[h // 4, (i - j) % 5], table)[1]
@@ -290,6 +313,60 @@ def test_refusals_name_the_cause(function, error, words):
         exattn.attention(q, q, q, score=function)
 
 
+@pytest.mark.unguarded
+def test_writes_in_place_and_numbers_that_change_under_the_compiler():
+    scores, step = torch.randn(SIZES[:3]), torch.tensor(0.25)
+
+    def with_gain(run, gain):
+        def function(s, b, h, i, j):
+            same = product = s * gain
+            product += j
+            product /= 4
+            other = s + 1
+            other -= step
+            return same + other
+
+        return run(function, scores)
+
+    torch.compiler.reset()
+    compiled = torch.compile(with_gain, fullgraph=True, backend="eager")
+    for run, gain in ((with_gain, 1.5), (compiled, 1.5), (compiled, 2.5)):
+        torch.testing.assert_close(run(new_scores, gain), with_gain(by_torch, gain))
+
+
+@pytest.mark.unguarded
+def test_the_compiler_does_not_drop_a_functions_own_gradient():
+    torch.compiler.reset()
+    q = torch.zeros(1, 8, 2, 8, requires_grad=True)
+    with pytest.raises(NotImplementedError, match=r"autograd\.Function"):
+        torch.compile(exattn.attention, backend="eager")(q, q, q, score=lambda s, *_: StraightThrough.apply(s))
+
+
+@pytest.mark.unguarded
+def test_the_compiler_does_not_swap_the_operands_of_a_product():
+    torch.compiler.reset()
+    q, rows, weight = torch.randn(1, 8, 2, 8), torch.randn(8, 3), torch.randn(3, 3)
+
+    def function(s, b, h, i, j):
+        return s + (rows[j] @ weight)[0]
+
+    found = torch.compile(exattn.attention, backend="eager")(q, q, q, score=function)
+    torch.testing.assert_close(found, exattn.attention(q, q, q, score=function))
+
+
+@pytest.mark.unguarded
+def test_a_function_may_break_the_compilers_graph():
+    def function(s, b, h, i, j):
+        term = TRAINED[i - j] + i * j % 3
+        torch._dynamo.graph_break()
+        return s + term
+
+    torch.compiler.reset()
+    q = torch.randn(1, 8, 2, 8)
+    found = torch.compile(exattn.attention, backend="eager")(q, q, q, score=function)
+    torch.testing.assert_close(found, exattn.attention(q, q, q, score=function))
+
+
 @pytest.mark.parametrize("shape", [(0, 5, 2, 8), (2, 0, 2, 8)])
 def test_an_empty_call_may_capture_empty_tensors(backend, shape):
     q = torch.zeros(shape, device=backend.device)
@@ -303,6 +380,7 @@ def test_an_empty_call_may_capture_empty_tensors(backend, shape):
         "(x[0, 0] - s) / x[0, 1] + x[1, 1] / (s * s + 1) + (s < x[0, 2]) + (x[0, 3] < s) + (s + 4) ** x[1, 0]",
         "torch.where(n[i] >= n[j], F.softplus(s).to(x.dtype) + x[h][n[j] % 5].float(), s - x[0, 0] * (i - j))",
         "s + x[h, ..., j][None].sum() + (x[:, 1] * h)[h] + F.embedding(j, x.T)[h].type((s * 2).dtype)",
+        "s + x[h][n[3]] + (i // n[2]) * (j % n[3]) + (i >> n[1]) + (j & n[5]) + x[h] @ x[0] + torch.matmul(x, x[h])[1]",
     ],
 )
 def test_the_compiler_records_what_an_eager_call_does(text):
@@ -352,7 +430,7 @@ def test_transforms_of_torch_func():
     q, tables = torch.randn(1, 20, 2, 8), torch.randn(3, 7)
 
     def loss(table):
-        return exattn.attention(q, q, q, score=lambda s, b, h, i, j: s + table[(i - j) % 7]).square().sum()
+        return exattn.attention(q, q, q, score=lambda s, b, h, i, j: s + table[(i - j) % 7].exp()).square().sum()
 
     expected = [torch.autograd.grad(loss(table), table)[0] for table in tables.clone().requires_grad_()]
     torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(tables), torch.stack(expected))

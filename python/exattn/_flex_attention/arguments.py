@@ -30,7 +30,7 @@ def _is_transposed(x: Tensor) -> bool:
 def _with_batch_in_place(out: Tensor, query: Tensor, is_transposed: bool) -> Tensor:
     """A copy, if the query's batch is not its outermost axis."""
     order = [2, 1] if is_transposed else [1, 2]
-    outer = [axis for axis in order if known((0 < query.stride(0)) & (query.stride(0) < query.stride(axis)))]
+    outer = [axis for axis in order if known((query.stride(0) > 0) & (query.stride(0) < query.stride(axis)))]
     if not outer or query.shape[0] == 1:
         return out
     order = [*outer, 0, *[axis for axis in order if axis not in outer], 3]

@@ -49,9 +49,9 @@ class Conversion:
     def __init__(self, request: Request, tables: Sequence[Tensor]) -> None:
         self._request, self._stamp, self._contents = request, _stamp(tables), _contents(tables)
         device, (record, _, _, lengths, block_size) = tables[0].device, request
-        planes = request.tile_counts(tables)[:2]
-        tiling.refuse_past_limits(*planes, *lengths)
-        self._states = flex.block_states(tables, block_size, lengths).expand(*planes, -1, -1)
+        batch, heads, *_ = request.tile_counts(tables)
+        tiling.refuse_past_limits(batch, heads, *lengths)
+        self._states = flex.block_states(tables, block_size, lengths).expand(batch, heads, -1, -1)
         states = FRAMEWORK.to_numpy(self._states)
         self._known = tiling.states_of_tiles(states, block_size, lengths)
         self.band: dict[str, Any] | None = None  # options that stand for the whole mask

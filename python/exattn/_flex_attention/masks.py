@@ -12,7 +12,8 @@ from torch.nn.attention import flex_attention
 
 from exattn._block_mask import BlockMask
 from exattn._flex_attention.conversion import Request, converted
-from exattn._frameworks.pytorch.score.reading import Record, constant_to_the_compiler
+from exattn._frameworks.pytorch.score.compiler import constant_to_the_compiler, hidden_from_the_compiler
+from exattn._frameworks.pytorch.score.reading import Record
 from exattn._frameworks.pytorch.score.recording import Recording
 from exattn._masks import flex, tiling
 
@@ -51,6 +52,12 @@ def _(number: int, sizes: list[int], tables: list[Tensor], tensors: list[Tensor]
     return tiles, tiles.new_empty((torch.library.get_ctx().new_dynamic_size(), *tiling.BITS_SHAPE))
 
 
+@hidden_from_the_compiler
+def _eager_options(request: Request, tables: list[Tensor], tensors: list[Tensor]) -> dict[str, Any]:
+    conversion = converted(request, tables)
+    return conversion.band or {"mask": BlockMask(*request.lengths, *conversion.tiles_and_bits(tensors))}
+
+
 def mask_options(block_mask: flex_attention.BlockMask, query: Tensor, key: Tensor) -> dict[str, Any]:
     tables, (batch, heads, queries, _), keys = flex.tables_of(block_mask), query.shape, key.shape[2]
     (height, width), (rows, columns) = block_mask.BLOCK_SIZE, block_mask.seq_lengths
@@ -65,5 +72,4 @@ def mask_options(block_mask: flex_attention.BlockMask, query: Tensor, key: Tenso
     if is_dynamo_compiling() or (_len_torch_dispatch_stack() and type(query) is not Tensor):
         tensors = [x.detach() for x in recording.tensors]
         return {"mask": BlockMask(queries, keys, *_flex_tiles(_number_of(record), sizes, tables, tensors))}
-    conversion = converted(_request(record, sizes), tables)
-    return conversion.band or {"mask": BlockMask(queries, keys, *conversion.tiles_and_bits(recording.tensors))}
+    return _eager_options(_request(record, sizes), tables, recording.tensors)

@@ -55,7 +55,7 @@ def tables_of(flex: BlockMask) -> list[Tensor]:
 def block_states(tables: Sequence[Tensor], block_size: tuple[int, int], lengths: tuple[int, int]) -> Tensor:
     indices = tiling.four_axes(tables[1], "block_mask.kv_indices")
     rows, columns = (-(-length // size) for length, size in zip(lengths, block_size, strict=True))
-    states = indices.new_zeros((*indices.shape[:3], max(columns, indices.shape[3])), dtype=torch.uint8)
+    states: Tensor = indices.new_zeros((*indices.shape[:3], max(columns, indices.shape[3])), dtype=torch.uint8)
     _mark(states, tables[0], indices, tiling.PARTIAL)
     if len(tables) > 2:
         _mark(states, tables[2], tiling.four_axes(tables[3], "block_mask.full_kv_indices"), tiling.FULL)

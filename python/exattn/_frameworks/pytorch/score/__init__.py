@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from exattn._frameworks.pytorch.score.plan import plan_of
+from exattn._frameworks.pytorch.score.plan import steps_and_tables
 from exattn._frameworks.pytorch.score.recording import Recording
 
 __all__ = ["lower"]
@@ -60,11 +60,10 @@ def lower(
     sizes = *counts, cu_seqlens is not None, cu_seqlens_k is not None
     tensors = [*recording.tensors, cu_seqlens, cu_seqlens_k]
     if is_dynamo_compiling():
-        from exattn._frameworks.pytorch.score import compiled  # it imports the compiler, which takes seconds
+        from exattn._frameworks.pytorch.score import numbered  # it imports the compiler, which takes seconds
 
-        number, steps = compiled.numbered_plan(record, sizes)
-        tables = compiled.tables_of(number, q, tensors)
+        number, steps = numbered.numbered_plan(record, sizes)
+        tables = numbered.tables_of(number, q, tensors)
     else:
-        steps, work = plan_of(record, sizes)
-        tables = work.compute(q.device, tensors)
+        steps, tables = steps_and_tables(record, sizes, q.device, tensors)
     return list(steps), tables if _is_fixed(batch) else [x[:batch] if x.shape[0] > 1 else x for x in tables]

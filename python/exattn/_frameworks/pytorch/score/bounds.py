@@ -53,10 +53,8 @@ def of_result(operation: str, *operands: Bounds) -> Bounds | None:
             return min(b[0] + 1, 0), max(b[1] - 1, 0)
         case "pow" if b[0] == b[1] and 0 <= b[0] < 64:
             return _hull(*(x ** b[0] for x in (*a, min(max(0, a[0]), a[1]))))
-        case "bitwise_right_shift" if b[0] >= 0:
-            return _hull(*(x >> min(y, 64) for x in a for y in b))
-        case "bitwise_left_shift" if lies_within(b, (0, 63)):
-            return _hull(*(x << y for x in a for y in b))
+        case "pow" if a[0] > 0 and lies_within(b, (0, 63)):
+            return a[0] ** b[0], a[1] ** b[1]
         case "bitwise_and" if a[0] >= 0 or b[0] >= 0:
             return 0, min(x[1] for x in (a, b) if x[0] >= 0)
         case "bitwise_and" | "bitwise_or" | "bitwise_xor":

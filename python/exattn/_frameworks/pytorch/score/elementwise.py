@@ -101,7 +101,7 @@ def _logaddexp(a: Step, b: Step) -> Step:
     return (abs(high).equals(math.inf) & low.equals(low)).choose(high, high + _log1p(exp(low - high)))
 
 
-def _erf(x: Step) -> Step:
+def _rough_erf(x: Step) -> Step:
     """Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
     t = 1 / ((x < 0).choose(-x, x) * 0.3275911 + 1)  # abs has no slope at 0
     total = t * 1.061405429
@@ -111,10 +111,17 @@ def _erf(x: Step) -> Step:
     return (x < 0).choose(-size, size)
 
 
+def _erf(x: Step) -> Step:
+    series = x.like(0)
+    for n in range(4, -1, -1):
+        series = series * (x * x) + (-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1))
+    return (abs(x) < 0.4).choose(series * x, _rough_erf(x))
+
+
 def _gelu(x: Step, approximate: str) -> Step:
     if approximate == "tanh":
         return x * sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
-    return x * (_erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return x * (_rough_erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
 
 
 def _hardtanh(x: Step, low: float, high: float) -> Step:

@@ -175,7 +175,7 @@ class Graph:
     def index(self, source: Node, indices: Iterable[Node]) -> Node:
         places = tuple(self.place(index, size) for index, size in zip(indices, source.shape, strict=False))
         if source.operation == "stack" and places[0].value is not None:
-            return source.operands[places[0].value]
+            return source.operands[int(places[0].value)]
         leading = source.operands if source.operation == "index" else (source,)
         return self.node("index", (*leading, *places), source.dtype, shape=source.shape[len(places) :])
 

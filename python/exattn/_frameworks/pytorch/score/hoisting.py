@@ -26,10 +26,11 @@ QUERY_OFFSETS, KEY_OFFSETS = -2, -1  # the slots of cu_seqlens and cu_seqlens_k,
 
 
 class Grid(NamedTuple):
-    """A node as table[index]. The table's node reads digits in place of the query and the key."""
+    """A node as table[entry]. The table's node reads digits in place of the query and the key."""
 
     table: Node
-    index: Linear
+    entry: Linear
+    entries: int
 
 
 def along_its_kind(graph: Graph, node: Node) -> tuple[Node, str | None]:
@@ -59,13 +60,13 @@ def _count(variable: Node) -> int:
 
 def _grid(graph: Graph, node: Node, variables: list[Node]) -> Grid:
     stride = entries = math.prod(map(_count, variables))
-    replacements, index = {}, []
+    replacements, index = {}, list[tuple[int, Linear]]()
     for variable in variables:
         stride //= _count(variable)
         digit, low = graph.digit(stride, _count(variable), entries), variable.bounds[0]
         replacements[variable] = graph.cast(graph.apply("add", digit, low) if low else digit, variable.dtype)
         index += [(stride, graph.linear(variable)), (-stride * low, {None: 1})]
-    return Grid(graph.replaced(node, replacements), combined(*index))
+    return Grid(graph.replaced(node, replacements), combined(*index), entries)
 
 
 def _is_separable(graph: Graph, linear: Linear) -> bool:
@@ -76,24 +77,27 @@ def _planes(graph: Graph, node: Node) -> int:
     return (graph.sizes.batch if node.reads & BATCH else 1) * (graph.sizes.heads if node.reads & HEAD else 1)
 
 
-def _budget(graph: Graph, node: Node) -> int:
-    """The entries that a table may have: a few for each token, or in all as many as it reads of one tensor."""
-    sizes = graph.sizes
-    linear = 4 * (sizes.queries + sizes.keys) // (sizes.batch if sizes.packs_queries and node.reads & BATCH else 1)
+def _budget(graph: Graph, node: Node, table: Node | None = None) -> int:
+    """The entries that its table may have: a few for each token, or in all as many as it reads of one tensor."""
+    sizes, planes = graph.sizes, _planes(graph, table) if table else 1
+    is_for_each_sequence = sizes.packs_queries and table is not None and table.reads & BATCH
+    linear = 4 * (sizes.queries + sizes.keys) // (sizes.batch if is_for_each_sequence else 1)
     budget = linear + 256
     for x in in_order([node]):
         # A trained entry costs far more than another.
         if x.operation == "index" and graph.kind(x) == MIXED and x.operands[0].reads & TRAINED == node.reads & TRAINED:
             source, *places = x.operands
             read = math.prod(n for n, place in zip(source.shape, places, strict=False) if graph.kind(place) != PLANE)
-            planes = math.prod(_planes(graph, y) for y in x.operands if graph.kind(y) == PLANE)
-            shared = -(-read * planes // _planes(graph, node))
-            budget = max(budget, shared if graph.kind(source) == PLANE else linear * read)
+            own_planes = math.prod(_planes(graph, y) for y in x.operands if graph.kind(y) == PLANE)
+            budget = max(
+                budget, min(read, read * own_planes // planes) if graph.kind(source) == PLANE else linear * read
+            )
     return min(budget, 2**29)
 
 
-def _variables(graph: Graph, root: Node, budget: int, must_separate: bool) -> list[Node] | None:
-    """The topmost integers of few values, through which alone `root` reads the query, the key and the score."""
+def as_grid(graph: Graph, root: Node, must_separate: bool = False) -> Grid | None:
+    """Over the topmost integers of few values, through which alone it reads the query, the key and the score."""
+    budget = _budget(graph, root)
     found: list[Node] = []
     seen: set[Node] = set()
 
@@ -108,17 +112,14 @@ def _variables(graph: Graph, root: Node, budget: int, must_separate: bool) -> li
         return bool(node.operands) and all(map(visit, node.operands))
 
     if not root.is_float and _count(root) <= budget and must_separate and _is_separable(graph, graph.linear(root)):
-        return [root]
-    return found if visit(root) and math.prod(map(_count, found)) <= budget else None
+        found.append(root)
+    elif not visit(root) or math.prod(map(_count, found)) > budget:
+        return None
+    grid = _grid(graph, root, found)
+    return grid if grid.entries <= _budget(graph, root, grid.table) else None
 
 
-def as_grid(graph: Graph, node: Node) -> Grid | None:
-    """With any index, for the interpreter to compute."""
-    variables = _variables(graph, node, _budget(graph, node), must_separate=False)
-    return None if variables is None else _grid(graph, node, variables)
-
-
-def _clamped_grid(graph: Graph, root: Node, budget: int) -> Grid | None:
+def _clamped_grid(graph: Graph, root: Node) -> Grid | None:
     """For a function of one clamped sum, whose clamp is then the lookup's."""
     for node in reversed(in_order([root])):
         if node.operation == "place":
@@ -130,13 +131,13 @@ def _clamped_grid(graph: Graph, root: Node, budget: int) -> Grid | None:
         else:
             continue
         count = limits[1] - limits[0] + 1
-        if graph.kind(inner) != MIXED or count > budget or not _is_separable(graph, graph.linear(inner)):
+        if graph.kind(inner) != MIXED or count >= 2**30 or not _is_separable(graph, graph.linear(inner)):
             continue
         entry = graph.apply("add", graph.digit(1, count, count), limits[0])
         value = graph.place(entry, node.detail) if node.operation == "place" else graph.cast(entry, node.dtype)
         table = graph.replaced(root, {node: value})
-        if graph.kind(table) == PLANE:
-            return Grid(table, combined((1, graph.linear(inner)), (-limits[0], {None: 1})))
+        if graph.kind(table) == PLANE and count <= 2 * _budget(graph, root, table):  # negative indices double it
+            return Grid(table, combined((1, graph.linear(inner)), (-limits[0], {None: 1})), count)
     return None
 
 
@@ -144,10 +145,8 @@ def as_pair(graph: Graph, node: Node) -> tuple[Node, Node, Node] | None:
     """As table[row + key]."""
     if node.reads & SCORE:
         return None
-    budget = _budget(graph, node)
-    variables = _variables(graph, node, budget, must_separate=True)
-    grid = _clamped_grid(graph, node, 2 * budget) if variables is None else _grid(graph, node, variables)
+    grid = as_grid(graph, node, must_separate=True) or _clamped_grid(graph, node)
     if grid is None:
         return None
-    of_key: Linear = {atom: n for atom, n in grid.index.items() if atom is not None and graph.kind(atom) == KEY}
-    return grid.table, graph.from_linear(combined((1, grid.index), (-1, of_key))), graph.from_linear(of_key)
+    of_key: Linear = {atom: n for atom, n in grid.entry.items() if atom is not None and graph.kind(atom) == KEY}
+    return grid.table, graph.from_linear(combined((1, grid.entry), (-1, of_key))), graph.from_linear(of_key)

@@ -1,12 +1,18 @@
 """What is derived from a record, and kept for the next call that has the same."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import torch
+from torch import Tensor
+
+from exattn._frameworks.pytorch.score.compiler import hidden_from_the_compiler
 from exattn._frameworks.pytorch.score.graph import Sizes
 from exattn._frameworks.pytorch.score.program import write_program
 from exattn._frameworks.pytorch.score.reading import Record, read
 from exattn._frameworks.pytorch.score.tables import Tables
+
+PlainSizes: TypeAlias = tuple[int, int, int, int, bool, bool]  # the fields of Sizes
 
 
 class Plan(NamedTuple):
@@ -15,7 +21,15 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(64)
-def plan_of(record: Record, sizes: tuple[int, int, int, int, bool, bool]) -> Plan:
+def plan_of(record: Record, sizes: PlainSizes) -> Plan:
     graph, result = read(record, Sizes(*sizes))
     steps, tables = write_program(graph, result)
     return Plan(tuple(steps), Tables(graph, tables))
+
+
+@hidden_from_the_compiler
+def steps_and_tables(
+    record: Record, sizes: PlainSizes, device: torch.device, tensors: list[Tensor | None]
+) -> tuple[tuple[int, ...], list[Tensor]]:
+    plan = plan_of(record, sizes)
+    return plan.steps, plan.tables.compute(device, tensors)

@@ -113,15 +113,13 @@ class _Writer:
         if node.operation in ELEMENTWISE and (step := self.elementwise(node)):
             return step
         name = name_of(node.detail[0]) if node.operation == "call" else node.operation
-        if name == "detach" and not node.reads & (SCORE | TRAINED):
-            return self.write(node.operands[0])
         if grid := hoisting.as_grid(graph, node):
-            return self.lookup(grid.table, self.write(graph.from_linear(grid.index)))
+            return self.lookup(grid.table, self.write(graph.from_linear(grid.entry)))
         mixed = [x for x in node.operands if x.shape and graph.kind(x) == MIXED]
         what = f"{name} of a tensor of shape {mixed[0].shape}" if mixed else name
         raise refusal(
             f"{what} on {'the score' if node.reads & SCORE else 'both the query and the key'}",
-            "the kernels lack it, so it may only read the query, the key or their difference",
+            "the kernels lack it, so it may read only one of the query, the key and their difference",
         )
 
     def converted(self, node: Node, dtype: torch.dtype) -> Step:

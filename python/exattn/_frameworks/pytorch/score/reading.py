@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
+from exattn._frameworks.pytorch.score.compiler import constant_to_the_compiler, hidden_from_the_compiler
 from exattn._frameworks.pytorch.score.elementwise import ELEMENTWISE
-from exattn._frameworks.pytorch.score.graph import MIXED, PLANE, TRAINED, Graph, Node, Sizes
+from exattn._frameworks.pytorch.score.graph import MIXED, PLANE, SCORE, TRAINED, Graph, Node, Sizes, in_order
 
 ARGUMENTS = 5  # the first symbols; each call makes the next
 Argument: TypeAlias = tuple[str, Any]  # a tag and a value
@@ -189,8 +190,7 @@ class _Reader:
         if name in _CASTS:
             return self.graph.cast(args[0], _CASTS[name])
         if name in _FILLS:
-            fill = self.read_new_full if name.startswith("new") else self.read_full_like
-            return fill(*args, fill_value=_FILLS[name], **named)
+            name, named = "new_full" if name.startswith("new") else "full_like", named | {"fill_value": _FILLS[name]}
         reader = getattr(self, f"read_{name}", None)
         if reader is None:
             return self.elementwise(name, *args, **named) if name in ELEMENTWISE else None
@@ -306,17 +306,11 @@ class _Reader:
         if not isinstance(shift, Node):
             fits = not x.is_float and 0 <= shift < 8 * x.dtype.itemsize - 1
             return self.elementwise(name, x, 1 << shift) if fits else None
-        if not isinstance(x, Node) or shift.is_float or shift.bounds[0] < 0 or shift.bounds[1] > 30:
+        if shift.is_float or shift.shape or not _is_scalar(x) or not 0 <= shift.bounds[0] <= shift.bounds[1] <= 30:
             return None
-        power = self.call(torch.bitwise_left_shift, (self.graph.full(1, torch.int64), shift), {})
-        result = (
-            self.elementwise(
-                name, x, self.graph.apply("clamp_max", self.graph.apply("clamp_min", power, 1), 1 << shift.bounds[1])
-            )
-            if not shift.shape
-            else None
-        )
-        return result and self.graph.cast(result, torch.promote_types(x.dtype, shift.dtype))
+        power = self.graph.apply("pow", 2, self.graph.cast(shift, torch.int64))
+        dtype = torch.promote_types(x.dtype, shift.dtype) if isinstance(x, Node) else shift.dtype
+        return None if dtype.is_floating_point else self.graph.cast(self.graph.apply(name, x, power), dtype)
 
     def read_bitwise_left_shift(self, input: Any, other: Any) -> Node | None:
         return self.shifted("mul", input, other)
@@ -339,6 +333,26 @@ class _Reader:
     def read_new_full(self, input: Node, size: Any, fill_value: Any, *, dtype: Any = None, **_: Any) -> Node | None:
         is_number = size in ((), []) and not isinstance(fill_value, Node)
         return self.graph.full(fill_value, dtype or input.dtype) if is_number else None
+
+    def read_new_tensor(self, input: Node, data: Any, **named: Any) -> Node | None:
+        return self.read_new_full(input, (), data, **named) if isinstance(data, int | float) else None
+
+    def read_detach(self, input: Node) -> Node | None:
+        if self.graph.kind(input) != MIXED or input.reads & SCORE:
+            return None
+        trained = [x for x in in_order([input]) if x.operation == "tensor" and x.reads & TRAINED]
+        return self.graph.replaced(input, {x: self.call("detach", (x,), {}) for x in trained})
+
+    def read_addcmul(self, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Node | None:
+        return self.scaled("add", input, self.times(tensor1, tensor2), value)
+
+    def read_nan_to_num(self, input: Node, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Node | None:
+        if input.shape or not input.is_float:
+            return None
+        apply, largest = self.graph.apply, torch.finfo(input.dtype).max
+        result = apply("where", apply("isnan", input), nan or 0.0, input)
+        result = apply("where", apply("eq", input, math.inf), largest if posinf is None else posinf, result)
+        return apply("where", apply("eq", input, -math.inf), -largest if neginf is None else neginf, result)
 
     def read_embedding(
         self, input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **named: Any
@@ -403,16 +417,11 @@ def read(record: Record, sizes: Sizes) -> tuple[Graph, Node]:
     return reader.graph, reader.scalar(result)
 
 
+@hidden_from_the_compiler
 @functools.lru_cache(256)
 def _described(record: Record) -> tuple[torch.dtype, tuple[int, ...]]:
     result = _result(record, Graph(Sizes(1, 1, 1, 1), record[3]))[1]
     return result.dtype, result.shape
-
-
-def constant_to_the_compiler(function: Callable[..., Any]) -> Any:
-    """What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @constant_to_the_compiler

@@ -5,6 +5,7 @@ so it keeps to plain Python.
 """
 
 import operator
+import traceback
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -14,7 +15,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from exattn._frameworks.pytorch.score.reading import ARGUMENTS, Argument, Call, Record, describe, refusal
+from exattn._frameworks.pytorch.score.compiler import constant_to_the_compiler
+from exattn._frameworks.pytorch.score.reading import (
+    ARGUMENTS,
+    Argument,
+    Call,
+    Record,
+    describe,
+    refusal,
+)
 
 
 class Symbol:
@@ -35,12 +44,14 @@ class Symbol:
 
         def method(*args: Any, **kwargs: Any) -> Symbol:
             result = self._recording.call(name.removesuffix("_"), (self, *args), kwargs)
-            if name.endswith("_"):
-                self._number = result._number
-                return self
-            return result
+            return self._become(result) if name.endswith("_") else result
 
         return method
+
+    def _become(self, result: "Symbol") -> "Symbol":
+        """A write in place."""
+        self._number = result._number
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -95,9 +106,10 @@ def _refuse_value(what: str) -> NoReturn:
     raise refusal(what, "the score and the indices have no value in Python; use torch's operations and tensors")
 
 
-def _operator(name: str) -> Callable[..., Symbol]:
+def _operator(name: str, writes: bool = False) -> Callable[..., Symbol]:
     def method(self: Symbol, *others: Any) -> Symbol:
-        return self._recording.call(name, (self, *others), {})
+        result = self._recording.call(name, (self, *others), {})
+        return self._become(result) if writes else result
 
     return method
 
@@ -105,6 +117,8 @@ def _operator(name: str) -> Callable[..., Symbol]:
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift", "matmul")
 for _name in (*_BINARY, *(f"r{x}" for x in _BINARY), "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
     setattr(Symbol, f"__{_name}__", _operator(f"__{_name}__"))
+for _name in _BINARY:
+    setattr(Symbol, f"__i{_name}__", _operator(f"__{_name}__", writes=True))
 
 
 def _recordings_in(value: Any) -> list["Recording"]:
@@ -113,6 +127,12 @@ def _recordings_in(value: Any) -> list["Recording"]:
     if isinstance(value, (tuple, list)):
         return [found for part in value for found in _recordings_in(part)]
     return [value._recording] if isinstance(value, Symbol) else []
+
+
+def _fixed(number: Any) -> Any:
+    if is_dynamo_compiling() or isinstance(number, torch.SymFloat):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(number)  # loaded by whatever makes symbols
+    return number
 
 
 def _recorded(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -124,7 +144,16 @@ class _EveryCall(TorchFunctionMode):
     """For torch.compile, which overlooks a symbol within a tuple of indices."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = function is Tensor.matmul and isinstance(args[0], Tensor) and isinstance(args[1], Symbol)
+        if is_product and args[0].ndim + args[1].ndim > 2:
+            raise refusal("`@` with a captured tensor", "torch.compile may swap its operands; write torch.matmul")
         return _recorded(function, args, kwargs or {})
+
+
+@constant_to_the_compiler
+def _inlined_functions() -> int:
+    """Where no tensor needs a gradient, the compiler inlines an autograd.Function, and leaves the gradient mode on."""
+    return sum(frame.f_code.co_name == "call_apply" for frame, _ in traceback.walk_stack(None))
 
 
 class Recording:
@@ -133,6 +162,7 @@ class Recording:
         self.tensors: list[Tensor] = []
         self.calls: list[Call] = []
         self.is_differentiated = torch.is_grad_enabled()
+        self.inlined = _inlined_functions() if is_dynamo_compiling() else 0
 
     def _result(self, function: Callable[..., Any], first: int) -> Any:
         symbols = [Symbol(self, number) for number in range(first, ARGUMENTS)]
@@ -146,6 +176,7 @@ class Recording:
 
     def run_mask(self, function: Callable[..., Any]) -> Record:
         """For a function without the score, to be replayed. That needs no shapes, so the compiler need not fix them."""
+        self.is_differentiated = False
         result = self.argument(self._result(function, 1))
         return tuple(self.calls), result, tuple([(x.dtype, (), False) for x in self.tensors]), torch.get_default_dtype()
 
@@ -158,14 +189,13 @@ class Recording:
         return tuple(self.calls), found, tuple(tensors), torch.get_default_dtype()
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Symbol:
-        if self.is_differentiated and not torch.is_grad_enabled():
+        is_inlined = is_dynamo_compiling() and _inlined_functions() > self.inlined
+        if self.is_differentiated and (is_inlined or not torch.is_grad_enabled()):
             raise refusal("an autograd.Function or no_grad()", "its gradient would be lost")
         named = tuple([(name, self.argument(value)) for name, value in kwargs.items() if name != "inplace"])
         self.calls.append((function, tuple([self.argument(value) for value in args]), named))
         result = Symbol(self, ARGUMENTS + len(self.calls) - 1)
-        if kwargs.get("inplace"):
-            args[0]._number = result._number
-        return result
+        return Symbol._become(args[0], result) if kwargs.get("inplace") else result
 
     def argument(self, value: Any) -> Argument:
         """Tagged, since 1, 1.0 and True are equal."""
@@ -180,7 +210,7 @@ class Recording:
         if isinstance(value, (int, torch.SymInt, Integral)):
             return "int", operator.index(value)
         if isinstance(value, (float, torch.SymFloat, Real)):
-            return "float", float(value)
+            return "float", float(_fixed(value))
         if isinstance(value, (tuple, list)):
             return "list" if isinstance(value, list) else "tuple", tuple([self.argument(part) for part in value])
         if isinstance(value, slice):

@@ -2,22 +2,36 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 
 from exattn._frameworks.pytorch.score.elementwise import ELEMENTWISE
-from exattn._frameworks.pytorch.score.gather import gather
-from exattn._frameworks.pytorch.score.graph import TENSOR, Graph, Node
+from exattn._frameworks.pytorch.score.gradients import gather, sparing_unread
+from exattn._frameworks.pytorch.score.graph import TENSOR, TRAINED, Graph, Node
 from exattn._frameworks.pytorch.score.program import Table
 from exattn._frameworks.pytorch.score.reading import Call, name_of, refusal, run_call
 
 # A function, and the numbers of the values that it takes. Value 0 is the device, and 1 the tensors.
 _Task: TypeAlias = tuple[Callable[..., Any], tuple[int, ...]]
 
+_DIVISIONS = ("floor_divide", "trunc_divide", "remainder", "fmod")
+_OF_FINITE_SLOPE = ("add", "sub", "neg", "where", "minimum", "maximum", "clamp_min", "clamp_max", "relu")
+_MOST_KEPT_BYTES = 64 << 20  # besides the newest
+
+
+class _Kept(NamedTuple):
+    stream: object
+    values: dict[int, Any]
+    size: int
+
+
+_KEPT: dict[tuple["Tables", torch.device], _Kept] = {}  # oldest first
+_KEEPING = threading.Lock()
 _READ_BY_GRAPHS: dict[int, object] = {}
 
 
@@ -48,7 +62,7 @@ def _sequence(offsets: Tensor, token: Tensor) -> Tensor:
 
 def _indexed(source: Tensor, *places: Tensor) -> Tensor:
     leading = [_along(axis, count, source.device) for axis, count in enumerate(source.shape[:3])]
-    return gather(source, [*leading, *places])
+    return gather(source.dtype, source, *leading, *places)
 
 
 def _called(call: Call, *operands: Tensor) -> Tensor:
@@ -66,7 +80,7 @@ def _called(call: Call, *operands: Tensor) -> Tensor:
         raise
     except RuntimeError as error:
         raise refusal(name_of(call[0]), str(error).partition("\n")[0]) from error
-    return result.unflatten(0, leading)
+    return result.reshape(*leading, *result.shape[1:])
 
 
 def _finished(table: Table, values: Tensor) -> Tensor:
@@ -113,6 +127,17 @@ def _as_view(graph: Graph, node: Node) -> Callable[[Tensor], Tensor] | None:
     return view
 
 
+def _elementwise(node: Node) -> Callable[..., Tensor]:
+    entry, divisor = ELEMENTWISE[node.operation], node.operands[-1]
+    run = functools.partial(entry.run, **dict(zip(dict(entry.settings), node.detail, strict=True)))
+    if node.operation in _DIVISIONS and not node.is_float and divisor.bounds[0] <= 0 <= divisor.bounds[1]:
+        return lambda a, b: run(a, b + (b == 0)) * (b != 0)  # as in the kernels; torch would raise
+    is_scaling = node.operation in ("mul", "div") and divisor.value is not None
+    if node.is_float and node.reads & TRAINED and node.operation not in _OF_FINITE_SLOPE and not is_scaling:
+        return functools.partial(sparing_unread, node.dtype, run)
+    return run
+
+
 class Tables:
     """The work that makes a program's tables. What reads no tensor is done once and kept."""
 
@@ -123,7 +148,6 @@ class Tables:
         self._varying: dict[int, _Task] = {}
         self._results = [self._task(x, x.node, functools.partial(_finished, x), self._lifted(x.node)) for x in tables]
         self._needed = {*self._results, *(n for _, operands in self._varying.values() for n in operands)}
-        self._kept: dict[torch.device, tuple[object, dict[int, Any]]] = {}
 
     def _task(self, key: object, node: Node, function: Callable[..., Any], *operands: int) -> int:
         if key not in self._numbers:
@@ -140,6 +164,13 @@ class Tables:
             self._task(node, node, function, *operands)
         return self._numbers[node]
 
+    def _is_gathered(self, node: Node) -> bool:
+        return node.operation == "index" and node.operands[0].operation == "tensor" and not _as_view(self._graph, node)
+
+    def _gathered(self, node: Node, dtype: torch.dtype) -> _Task:
+        source, *places = node.operands
+        return functools.partial(gather, dtype), (self._bare(source), *map(self._lifted, places))
+
     def _work(self, node: Node) -> _Task:
         detail, dtype = node.detail, node.dtype
         match node.operation:
@@ -154,10 +185,10 @@ class Tables:
             case "tensor":
                 return lambda x: x[None, None, None], (self._bare(node),)
             case "index" if node.operands[0].operation == "tensor":
-                source = self._bare(node.operands[0])
-                if view := _as_view(self._graph, node):
-                    return view, (source,)
-                return lambda x, *places: gather(x, places), (source, *map(self._lifted, node.operands[1:]))
+                view = _as_view(self._graph, node)
+                return (view, (self._bare(node.operands[0]),)) if view else self._gathered(node, dtype)
+            case "cast" if dtype == torch.float32 and self._is_gathered(node.operands[0]):
+                return self._gathered(node.operands[0], dtype)  # so that its gradient is rounded once
         operands = tuple(map(self._lifted, node.operands))
         match node.operation:
             case "cast":
@@ -174,8 +205,7 @@ class Tables:
                 return _sequence, operands
             case "call":
                 return functools.partial(_called, detail), operands
-        entry = ELEMENTWISE[node.operation]
-        return functools.partial(entry.run, **dict(zip(dict(entry.settings), detail, strict=True))), operands
+        return _elementwise(node), operands
 
     def _fixed_values(self, device: torch.device) -> dict[int, Any]:
         values = _run(self._fixed, {0: device})
@@ -184,18 +214,23 @@ class Tables:
     def _kept_values(self, device: torch.device) -> dict[int, Any]:
         if not self._fixed or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
             return self._fixed_values(device)
-        kept, stream = self._kept.get(device), None
+        kept, stream = _KEPT.get((self, device)), None
         if device.type == "cuda":
             if torch.cuda.is_current_stream_capturing():
                 if kept is None:
                     return self._fixed_values(device)  # they exist only once the graph is replayed
                 keep_for_graphs(kept)
-                return kept[1]
+                return kept.values
             stream = torch.cuda.current_stream(device)
-        if kept is None or kept[0] != stream:
+        if kept is None or kept.stream != stream:
             with torch.inference_mode(False):
-                kept = self._kept[device] = stream, self._fixed_values(device)
-        return kept[1]
+                values = self._fixed_values(device)
+            kept = _Kept(stream, values, sum(x.nbytes for x in values.values() if isinstance(x, Tensor)))
+            with _KEEPING:
+                while len(_KEPT) >= 64 or sum(x.size for x in _KEPT.values()) > _MOST_KEPT_BYTES:
+                    del _KEPT[next(iter(_KEPT))]
+                _KEPT[self, device] = kept
+        return kept.values
 
     def compute(self, device: torch.device, tensors: Sequence[Tensor | None]) -> list[Tensor]:
         values = _run(self._varying, self._kept_values(device) | {0: device, 1: tensors})
