@@ -48,7 +48,7 @@ static int32_t choose_span(const Job *job, int32_t queries, double piece) {
 
 static void share_panels(const Job *job, const Sequence *s, double piece, Cut *cut) {
     const Problem *p = &job->problem;
-    if (is_narrow(p, s->queries)) {
+    if (is_narrow(p, s->queries) && !p->tangents) {
         cut->span = choose_span(job, s->queries, piece);
         cut->panel_heads = max32(cut->span * group_size(p), 1);
     } else {
@@ -64,7 +64,7 @@ static void cut_short_sequence(const Job *job, const Sequence *s, double total, 
     const Problem *p = &job->problem;
     double piece = fmax(total / MAX_SPLIT_PANELS, MIN_PIECE);
     if (!is_indexed(p)) share_panels(job, s, piece, cut);
-    if (p->batch_invariant) return;
+    if (p->batch_invariant || p->tangents) return;
     // Rounding down keeps the panels of all split sequences within MAX_SPLIT_PANELS.
     int64_t pieces = (int64_t)(work_of(p, s, cut) / piece), panels = max64(cut->panels * count_spans(p, cut), 1);
     cut->splits = clamp(pieces / panels, 1, length_of(blocks_in_view(job, cut)));

@@ -37,7 +37,7 @@ static int64_t most_tasks(const Job *job) {
 static bool may_split(const Job *job) {
     const Problem *p = &job->problem;
     bool may_be_short = p->packed || present(&p->q_lengths) || p->queries < job->kernels->panel_rows;
-    return may_be_short && !p->backward && !p->batch_invariant;
+    return may_be_short && !p->backward && !p->batch_invariant && !p->tangents;
 }
 
 static float *take_partials(const Job *job, Arena *arena) {
@@ -76,7 +76,6 @@ static void take_table_sums(Problem *p, Arena *arena) {
 
 exa_status exa_plan_job(const Problem *p, const exa_context *context, void *workspace, Job *job) {
     *job = (Job){.problem = *p};
-    job->problem.batch_invariant |= p->tangents && !p->backward; // forward mode has no narrow products or splits
     int32_t threads = 0;
     TRY(exa_choose_kernels_for(p, &job->kernels));
     TRY(exa_thread_limit(context, &threads));

@@ -221,6 +221,17 @@ static void test_a_row_with_one_key(void) {
     free_all_memory();
 }
 
+// Few queries have a product of their own. Large scores that were rounded in another way would not cancel the output.
+static void test_large_scores_of_few_queries(void) {
+    Motion m;
+    prepare(&m, (Recipe){EXA_FLOAT32, 1, 2, 1, 3, 300, 64, 64, 0}, MOVES_BIAS);
+    fill_uniform(&m.s.problem.k, 100, 102), fill_uniform(&m.t.bias, 1, 1);
+    run(&m, 1);
+    exa_tensor zeros = zeros_like(&m.t.out); // all scores move alike
+    expect_close(names[OUT], &m.t.out, &zeros, 1e-6);
+    free_all_memory();
+}
+
 // Equal terms round the same way at every step. With q held still, dK is one product, and has none to cancel against.
 static void test_long_sums(void) {
     static const Recipe recipes[] = {{EXA_FLOAT32, 1, 1, 1, 1, 1 << 19, 1, 1, 0},
@@ -472,6 +483,7 @@ int main(void) {
     test_empty_problems();
     test_rows_that_a_bias_hides_whole();
     test_a_row_with_one_key();
+    test_large_scores_of_few_queries();
     test_long_sums();
     test_huge_tangents();
     test_what_is_not_finite();
