@@ -3,7 +3,7 @@
 
 #include "core/score_graph.h"
 
-typedef enum { A_FLOAT = 1, AN_INTEGER = 2, EITHER = 3 } Types;
+typedef enum { NEITHER, A_FLOAT, AN_INTEGER, EITHER = A_FLOAT | AN_INTEGER } Types;
 
 // An operation that takes EITHER and gives it gives its operands' type.
 static const struct {
@@ -11,42 +11,42 @@ static const struct {
     Types takes, gives;
     Code of_floats, of_integers;
 } operations[] = {
-    [EXA_OP_SCORE] = {0, EITHER, A_FLOAT},
-    [EXA_OP_BATCH] = {0, EITHER, AN_INTEGER},
-    [EXA_OP_HEAD] = {0, EITHER, AN_INTEGER},
-    [EXA_OP_QUERY] = {0, EITHER, AN_INTEGER},
-    [EXA_OP_KEY] = {0, EITHER, AN_INTEGER},
-    [EXA_OP_QUERY_TOKEN] = {0, EITHER, AN_INTEGER},
-    [EXA_OP_KEY_TOKEN] = {0, EITHER, AN_INTEGER},
-    [EXA_OP_FLOAT] = {0, EITHER, A_FLOAT},
-    [EXA_OP_INTEGER] = {0, EITHER, AN_INTEGER},
-    [EXA_OP_LOOKUP] = {1, AN_INTEGER, A_FLOAT},
+    [EXA_OP_SCORE] = {0, EITHER, .gives = A_FLOAT},
+    [EXA_OP_BATCH] = {0, EITHER, .gives = AN_INTEGER},
+    [EXA_OP_HEAD] = {0, EITHER, .gives = AN_INTEGER},
+    [EXA_OP_QUERY] = {0, EITHER, .gives = AN_INTEGER},
+    [EXA_OP_KEY] = {0, EITHER, .gives = AN_INTEGER},
+    [EXA_OP_QUERY_TOKEN] = {0, EITHER, .gives = AN_INTEGER},
+    [EXA_OP_KEY_TOKEN] = {0, EITHER, .gives = AN_INTEGER},
+    [EXA_OP_FLOAT] = {0, EITHER, .gives = A_FLOAT},
+    [EXA_OP_INTEGER] = {0, EITHER, .gives = AN_INTEGER},
+    [EXA_OP_LOOKUP] = {1, AN_INTEGER, .gives = A_FLOAT},
     [EXA_OP_ADD] = {2, EITHER, EITHER, ADD_CODE, ADD_INTEGERS_CODE},
     [EXA_OP_SUBTRACT] = {2, EITHER, EITHER, SUBTRACT_CODE, SUBTRACT_INTEGERS_CODE},
     [EXA_OP_MULTIPLY] = {2, EITHER, EITHER, MULTIPLY_CODE, MULTIPLY_INTEGERS_CODE},
     [EXA_OP_MINIMUM] = {2, EITHER, EITHER, MINIMUM_CODE, MINIMUM_OF_INTEGERS_CODE},
     [EXA_OP_MAXIMUM] = {2, EITHER, EITHER, MAXIMUM_CODE, MAXIMUM_OF_INTEGERS_CODE},
-    [EXA_OP_ABS] = {1, EITHER, EITHER},
+    [EXA_OP_ABS] = {1, EITHER, .gives = EITHER},
     [EXA_OP_LESS] = {2, EITHER, AN_INTEGER, LESS_CODE, LESS_INTEGER_CODE},
     [EXA_OP_LESS_EQUAL] = {2, EITHER, AN_INTEGER, LESS_EQUAL_CODE, LESS_EQUAL_INTEGER_CODE},
     [EXA_OP_EQUAL] = {2, EITHER, AN_INTEGER, EQUAL_CODE, EQUAL_INTEGERS_CODE},
     [EXA_OP_SELECT] = {3, EITHER, EITHER, SELECT_CODE, SELECT_CODE},
     [EXA_OP_FLOOR_DIVIDE] = {2, AN_INTEGER, AN_INTEGER, .of_integers = FLOOR_DIVIDE_CODE},
-    [EXA_OP_REMAINDER] = {2, AN_INTEGER, AN_INTEGER},
+    [EXA_OP_REMAINDER] = {2, AN_INTEGER, .gives = AN_INTEGER},
     [EXA_OP_AND] = {2, AN_INTEGER, AN_INTEGER, .of_integers = AND_CODE},
     [EXA_OP_OR] = {2, AN_INTEGER, AN_INTEGER, .of_integers = OR_CODE},
     [EXA_OP_XOR] = {2, AN_INTEGER, AN_INTEGER, .of_integers = XOR_CODE},
     [EXA_OP_TO_FLOAT] = {1, AN_INTEGER, A_FLOAT, .of_integers = TO_FLOAT_CODE},
-    [EXA_OP_TO_INTEGER] = {1, A_FLOAT, AN_INTEGER, TO_INTEGER_CODE},
-    [EXA_OP_DIVIDE] = {2, A_FLOAT, A_FLOAT, DIVIDE_CODE},
-    [EXA_OP_FLOOR] = {1, A_FLOAT, A_FLOAT, FLOOR_CODE},
-    [EXA_OP_SQRT] = {1, A_FLOAT, A_FLOAT, SQRT_CODE},
-    [EXA_OP_EXP] = {1, A_FLOAT, A_FLOAT, EXP_CODE},
-    [EXA_OP_LOG] = {1, A_FLOAT, A_FLOAT, LOG_CODE},
-    [EXA_OP_TANH] = {1, A_FLOAT, A_FLOAT, TANH_CODE},
-    [EXA_OP_SIGMOID] = {1, A_FLOAT, A_FLOAT, SIGMOID_CODE},
-    [EXA_OP_SIN] = {1, A_FLOAT, A_FLOAT, SIN_CODE},
-    [EXA_OP_COS] = {1, A_FLOAT, A_FLOAT, COS_CODE},
+    [EXA_OP_TO_INTEGER] = {1, A_FLOAT, AN_INTEGER, .of_floats = TO_INTEGER_CODE},
+    [EXA_OP_DIVIDE] = {2, A_FLOAT, A_FLOAT, .of_floats = DIVIDE_CODE},
+    [EXA_OP_FLOOR] = {1, A_FLOAT, A_FLOAT, .of_floats = FLOOR_CODE},
+    [EXA_OP_SQRT] = {1, A_FLOAT, A_FLOAT, .of_floats = SQRT_CODE},
+    [EXA_OP_EXP] = {1, A_FLOAT, A_FLOAT, .of_floats = EXP_CODE},
+    [EXA_OP_LOG] = {1, A_FLOAT, A_FLOAT, .of_floats = LOG_CODE},
+    [EXA_OP_TANH] = {1, A_FLOAT, A_FLOAT, .of_floats = TANH_CODE},
+    [EXA_OP_SIGMOID] = {1, A_FLOAT, A_FLOAT, .of_floats = SIGMOID_CODE},
+    [EXA_OP_SIN] = {1, A_FLOAT, A_FLOAT, .of_floats = SIN_CODE},
+    [EXA_OP_COS] = {1, A_FLOAT, A_FLOAT, .of_floats = COS_CODE},
 };
 
 // An integer step as multiples of the places from EXA_OP_QUERY on and then of 1, if it is that.
@@ -153,7 +153,7 @@ static exa_status read_lookup(Reading *r, int32_t n) {
 static int32_t node_of_step(Graph *g, const exa_score_step *step, bool of_floats, const int32_t nodes[3]) {
     int32_t a = nodes[0], b = nodes[1], x = NO_NODE;
     switch (step->operation) {
-    case EXA_OP_SCORE: return node_of(g, (Code)SCORE_CODE, NO_NODE, NO_NODE);
+    case EXA_OP_SCORE: return node_of(g, SCORE_CODE, NO_NODE, NO_NODE);
     case EXA_OP_FLOAT: return constant_node(g, bits_of((float)step->constant));
     case EXA_OP_INTEGER: return constant_node(g, (uint32_t)(int32_t)step->constant);
     case EXA_OP_ABS:
@@ -212,7 +212,8 @@ exa_status exa_check_score(Call *call, const exa_score *from, const exa_tensor *
     TRY(exa_read_struct("score", from, &own, sizeof own));
     TRY(check_count("steps", own.step_count, 1, EXA_MAX_SCORE_STEPS, own.steps));
     TRY(check_count("tables", own.table_count, 0, EXA_MAX_SCORE_LOOKUPS, own.tables));
-    Reading r; // large, so only what is read gets cleared
+    Reading r; // its graph is large, so that is not cleared
+    memset(r.steps, 0, sizeof r.steps);
     r.given = &own, r.score = score, r.graph.count = 0;
     memset(score, 0, sizeof *score);
     TRY(check_tables(call, d_tables, &r));

@@ -1,7 +1,7 @@
 // From a score function's graph to its programs: derivatives, and then instructions with their slots.
 #include "core/score_graph.h"
 
-int32_t exa_add_node(Graph *graph, Code code, int32_t a, int32_t b, int32_t c, uint32_t constant) {
+int32_t exa_add_node(Graph *graph, int32_t code, int32_t a, int32_t b, int32_t c, uint32_t constant) {
     Node node = {(int16_t)code, {(int16_t)a, (int16_t)b, (int16_t)c}, constant};
     for (int32_t n = max32(a, max32(b, c)) + 1; n < graph->count; n++)
         if (memcmp(&graph->nodes[n], &node, sizeof node) == 0) return n;
@@ -182,7 +182,7 @@ bool exa_compile_score(Graph *graph, int32_t result, bool backward, Score *score
     score->form = exa_match_form(graph, result, score->lookups);
     if (!add_program(graph, result, NO_NODE, score, &score->value) || score->slots > MOST_SLOTS / 2) return false;
     if (!backward) return true;
-    int32_t old_score = node_of(graph, (Code)SCORE_CODE, NO_NODE, NO_NODE), count = graph->count;
+    int32_t old_score = node_of(graph, SCORE_CODE, NO_NODE, NO_NODE), count = graph->count;
     if (!add_program(graph, result, differentiate(graph, result, old_score), score, &score->sloped)) return false;
     for (int32_t n = 0; n < count; n++) {
         Node node = graph->nodes[n];

@@ -21,14 +21,14 @@ typedef struct {
 } Graph;
 
 // Equal nodes are one node.
-int32_t exa_add_node(Graph *graph, Code code, int32_t a, int32_t b, int32_t c, uint32_t constant);
+int32_t exa_add_node(Graph *graph, int32_t code, int32_t a, int32_t b, int32_t c, uint32_t constant);
 
-static inline int32_t node_of(Graph *graph, Code code, int32_t a, int32_t b) {
+static inline int32_t node_of(Graph *graph, int32_t code, int32_t a, int32_t b) {
     return exa_add_node(graph, code, a, b, NO_NODE, 0);
 }
 
 static inline int32_t constant_node(Graph *graph, uint32_t bits) {
-    return exa_add_node(graph, (Code)CONSTANT_CODE, NO_NODE, NO_NODE, NO_NODE, bits);
+    return exa_add_node(graph, CONSTANT_CODE, NO_NODE, NO_NODE, NO_NODE, bits);
 }
 
 static inline int32_t select_node(Graph *graph, int32_t condition, int32_t a, int32_t b) {

@@ -110,8 +110,7 @@ static Result result_of(const Function *f, const exa_score_step *step, const Res
 static double in_range(double x) { return fabs(x) > FLT_MAX ? x * INFINITY : fabs(x) < FLT_MIN ? x * 0 : x; }
 
 // Reverse mode, along the branches that were taken.
-static void differentiate(const Function *f, const Result *results, double noise, Outcome *outcome) {
-    int32_t last = f->score.step_count - 1;
+static void differentiate(const Function *f, const Result *results, int32_t last, double noise, Outcome *outcome) {
     double adjoints[EXA_MAX_SCORE_STEPS] = {0};
     bool reached[EXA_MAX_SCORE_STEPS] = {false};
     adjoints[last] = 1, reached[last] = true;
@@ -136,12 +135,14 @@ static void differentiate(const Function *f, const Result *results, double noise
 void evaluate(const Function *f, Spot spot, double score, double noise, Outcome *outcome) {
     Result results[EXA_MAX_SCORE_STEPS];
     outcome->value = outcome->slope = 0, outcome->reads = 0, outcome->is_tame = true;
-    for (int32_t n = 0; n < f->score.step_count; n++) {
+    int32_t count = f->score.step_count;
+    EXPECT(count > 0);
+    for (int32_t n = 0; n < count; n++) {
         const exa_score_step *step = &f->steps[n];
         Result *result = &results[n];
         *result = step->operation == EXA_OP_SCORE ? (Result){.value = score} : result_of(f, step, results, spot, noise);
         if (result->is_inexact) result->value = in_range(moved(result->value, noise));
         outcome->value = result->value;
     }
-    differentiate(f, results, noise, outcome);
+    differentiate(f, results, count - 1, noise, outcome);
 }

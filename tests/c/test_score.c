@@ -65,9 +65,9 @@ static void compare(Probe *probe, const char *what, int64_t n, double found, dou
 // The core's own interpreter, which the rescue runs.
 static void compare_scalar(Probe *probe, const Score *checked, int64_t n, const Outcome *exact, const Outcome *error) {
     const exa_tensor *bias = &probe->scene.problem.bias;
-    const int64_t *at = nth_index(bias, n).i;
-    Site site = {(int32_t)at[0], (int32_t)at[1], (int32_t)at[2], (int32_t)at[2] + 3, 0, 0};
-    float score = (float)get(bias, nth_index(bias, n));
+    Index at = nth_index(bias, n);
+    Site site = {(int32_t)at.i[0], (int32_t)at.i[1], (int32_t)at.i[2], (int32_t)at.i[2] + 3, 0, 0};
+    float score = (float)get(bias, at);
     uint32_t slope = 0;
     float value = run_program(checked, checked->value, site, score, NULL);
     compare(probe, "scalar value", n, value, exact->value, error->value);
