@@ -57,7 +57,8 @@ def _through_attention(
     problem = second_order.with_incoming(problem, d_out, d_lse)
     if eager is None or dispatch.is_needed_backward(problem) or nodes.is_recorded(problem.values()):
         return dispatch.gradients(problem | {"own_results": True}, wanted)
-    _operators.backward(eager, problem, wanted)
+    _operators.add_gradients(eager, problem, wanted)
+    _operators.run(eager, problem)
     return {name: problem[ANY_GRADIENT_OF[name]] for name in wanted}
 
 

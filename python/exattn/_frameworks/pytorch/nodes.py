@@ -5,6 +5,7 @@ torch.func.grad refuses what torch.library.register_autograd makes. Nodes act on
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -100,9 +101,8 @@ class Node(_SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.scalars)
-        wanted = [name for name, is_needed in zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True) if is_needed]
-        gradients = ctx.rule(saved, wanted, *incoming)
-        return None, *[gradients.get(name) if name in wanted else None for name in ctx.inputs]
+        wanted = list(compress(ctx.inputs, ctx.needs_input_grad[1:]))
+        return None, *map(ctx.rule(saved, wanted, *incoming).get, ctx.inputs)
 
 
 def attach(
