@@ -115,6 +115,16 @@ def test_a_derivative_is_the_true_one(backend, name, dtype_name):
     assert_true_derivative(DERIVATIVES[name](partial(layer, ours), x), DERIVATIVES[alike], x)
 
 
+def test_mapped_tangents_of_one_sequence_can_be_trained(backend):
+    """Only with one sequence could the tangents of a bias be joined into a batch, while the bias is shared."""
+
+    def differentiate(f, x):
+        return grad(loss_of(lambda x: vmap(lambda t: jvp(f, (x,), (t,))[1])(torch.stack([x, x.cos()]))))(x)
+
+    x = normal(backend, torch.float32, SHAPE)[0][:1]
+    assert_true_derivative(differentiate(partial(layer, ours), x), differentiate, x)
+
+
 def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
     return torch.compile(function, backend=backend, fullgraph=True)

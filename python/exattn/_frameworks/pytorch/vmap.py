@@ -29,7 +29,10 @@ def map_as_batch(
     problem = as_problem(arguments, names)
     mapped = {name: problem[name].movedim(a, 0) for name, a in zip(names, axes, strict=False) if isinstance(a, int)}
     sums_over_batch = "needs_d_bias" in problem or "needs_d_sinks" in problem
-    folded = None if sums_over_batch else batching.fold(torch.broadcast_to, problem | mapped, mapped, info.batch_size)
+    # The gradient of a bias's tangent comes in the bias's shape, so the two must stay alike.
+    parts_bias = "tangents.bias" in problem and ("bias" in mapped) != ("tangents.bias" in mapped)
+    must_loop = sums_over_batch or parts_bias
+    folded = None if must_loop else batching.fold(torch.broadcast_to, problem | mapped, mapped, info.batch_size)
     if folded is None:
         return map_by_index(operator, info, axes, *arguments)
     results = operator(*as_arguments(folded | {"needs_d_bias": False, "needs_d_sinks": False}, names))
