@@ -380,12 +380,14 @@ def test_an_empty_call_may_capture_empty_tensors(backend, shape):
         "(x[0, 0] - s) / x[0, 1] + x[1, 1] / (s * s + 1) + (s < x[0, 2]) + (x[0, 3] < s) + (s + 4) ** x[1, 0]",
         "torch.where(n[i] >= n[j], F.softplus(s).to(x.dtype) + x[h][n[j] % 5].float(), s - x[0, 0] * (i - j))",
         "s + x[h, ..., j][None].sum() + (x[:, 1] * h)[h] + F.embedding(j, x.T)[h].type((s * 2).dtype)",
+        "modules[0](s) + modules[1](j)[h] + modules[2]((i - j).float()[None])[h]",
         "s + x[h][n[3]] + (i // n[2]) * (j % n[3]) + (i >> n[1]) + (j & n[5]) + x[h] @ x[0] + torch.matmul(x, x[h])[1]",
     ],
 )
 def test_the_compiler_records_what_an_eager_call_does(text):
     x, n = torch.randn(2, 9), torch.arange(9)
-    function = eval(f"lambda s, b, h, i, j: {text}", {"torch": torch, "F": F, "x": x, "n": n})
+    modules = torch.nn.LeakyReLU(), torch.nn.Embedding(9, 2), torch.nn.Linear(1, 2)
+    function = eval(f"lambda s, b, h, i, j: {text}", {"torch": torch, "F": F, "x": x, "n": n, "modules": modules})
 
     def program():
         return lowered(function, x, heads=2, queries=9, keys=9)

@@ -205,6 +205,8 @@ class _Reader:
         entry = ELEMENTWISE[name]
         keywords = ("condition", "input", "other") if name == "where" else ("input", "other")[: entry.operands]
         keywords += tuple(keyword for keyword, _ in entry.settings)
+        if len(args) == len(keywords) + 1 and isinstance(args[-1], bool):  # an activation's `inplace`
+            args = args[:-1]
         given = dict(zip(keywords, args, strict=False))
         given |= {"other" if keyword in ("exponent", "min", "max") else keyword: x for keyword, x in named.items()}
         given = dict(entry.settings) | given
@@ -355,9 +357,16 @@ class _Reader:
         return apply("where", apply("eq", input, -math.inf), -largest if neginf is None else neginf, result)
 
     def read_embedding(
-        self, input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **named: Any
+        self,
+        input: Any,
+        weight: Any,
+        padding_idx: Any = None,
+        max_norm: Any = None,
+        norm_type: Any = 2.0,
+        scale_grad_by_freq: Any = False,
+        sparse: Any = False,
     ) -> Node | None:
-        is_plain = padding_idx is None and max_norm is None and not named.get("scale_grad_by_freq")
+        is_plain = padding_idx is None and max_norm is None and not (scale_grad_by_freq or sparse)
         if not is_plain or weight.shape[1:] == () or input.dtype not in (torch.int32, torch.int64):
             return None
         if math.prod(input.shape) != 1:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from exattn._frameworks.pytorch.score.compiler import constant_to_the_compiler
+from exattn._frameworks.pytorch.score.compiler import constant_to_the_compiler, hidden_from_the_compiler
 from exattn._frameworks.pytorch.score.reading import (
     ARGUMENTS,
     Argument,
@@ -135,8 +135,21 @@ def _fixed(number: Any) -> Any:
     return number
 
 
+@constant_to_the_compiler
+def _is_product(function: Any) -> bool:
+    return function in (Tensor.matmul, Tensor.__matmul__)
+
+
+@hidden_from_the_compiler
+def _called(function: Callable[..., Any], symbols: list[Symbol]) -> Any:
+    return function(*symbols)
+
+
 def _recorded(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     recordings = _recordings_in([args, list(kwargs.values())])
+    is_product = bool(recordings) and is_dynamo_compiling() and _is_product(function)
+    if is_product and isinstance(args[0], Tensor) and args[0].ndim + args[1].ndim > 2:
+        raise refusal("`@` with a captured matrix", "torch.compile may swap its operands; write torch.matmul")
     return recordings[0].call(function, args, kwargs) if recordings else function(*args, **kwargs)
 
 
@@ -144,9 +157,6 @@ class _EveryCall(TorchFunctionMode):
     """For torch.compile, which overlooks a symbol within a tuple of indices."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = function is Tensor.matmul and isinstance(args[0], Tensor) and isinstance(args[1], Symbol)
-        if is_product and args[0].ndim + args[1].ndim > 2:
-            raise refusal("`@` with a captured tensor", "torch.compile may swap its operands; write torch.matmul")
         return _recorded(function, args, kwargs or {})
 
 
@@ -167,7 +177,7 @@ class Recording:
     def _result(self, function: Callable[..., Any], first: int) -> Any:
         symbols = [Symbol(self, number) for number in range(first, ARGUMENTS)]
         if not is_dynamo_compiling():
-            return function(*symbols)
+            return _called(function, symbols)
         with _EveryCall():
             return function(*symbols)
 
