@@ -147,7 +147,7 @@ def _called(function: Callable[..., Any], symbols: list[Symbol]) -> Any:
 
 def _recorded(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     recordings = _recordings_in([args, list(kwargs.values())])
-    is_product = bool(recordings) and is_dynamo_compiling() and _is_product(function)
+    is_product = len(recordings) > 0 and is_dynamo_compiling() and _is_product(function)
     if is_product and isinstance(args[0], Tensor) and args[0].ndim + args[1].ndim > 2:
         raise refusal("`@` with a captured matrix", "torch.compile may swap its operands; write torch.matmul")
     return recordings[0].call(function, args, kwargs) if recordings else function(*args, **kwargs)
