@@ -170,7 +170,7 @@ SHARED Pair pair_at(const Rescue *r, int32_t head, int32_t row, int32_t key) {
     int32_t token = r->s->q_start + row;
     if (!covers(keys_of_row(r->p, r->s, r->batch, row), key, 1)) return pair;
     if (present(&mask->tiles) &&
-        !(mask_word(mask, mask_tile(mask, r->batch, head, token, key), token, key) >> key % 32 & 1))
+        !(mask_word(mask, mask_tile(mask, r->batch, head, token, key), token, key) >> (uint32_t)key % 32 & 1))
         return pair;
     if (has_score(r) || bias_of(r, pair) != -INFINITY) pair.place = place_of_key(r->p, r->batch, r->s->k_start, key);
     return pair;

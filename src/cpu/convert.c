@@ -39,7 +39,7 @@ void exa_convert_piece(const Kernels *kernels, Matrix to, int32_t count, const f
 }
 
 float exa_peak_of_piece(float peak, int32_t count, const float *from) {
-    int32_t bits = bits_of(peak);
-    for (int32_t c = 0; c < count; c++) bits = max32(bits, bits_of(finite_size(from[c])));
-    return float_of(bits);
+    int32_t bits = (int32_t)bits_of(peak);
+    for (int32_t c = 0; c < count; c++) bits = max32(bits, (int32_t)bits_of(finite_size(from[c])));
+    return float_of((uint32_t)bits);
 }

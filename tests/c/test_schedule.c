@@ -126,7 +126,7 @@ static void sum_dq(const Replay *replay, int32_t resident) {
 static void expect_dq_closed(const Replay *replay) {
     const Params *params = &replay->params;
     const RowBlocks *all = &params->row_blocks;
-    int32_t *owners = new_memory((all->sums_per_head * p.heads + (size_t)1) * sizeof(int32_t)), closed = 0;
+    int32_t *owners = new_memory(((size_t)all->sums_per_head * (size_t)p.heads + 1) * sizeof(int32_t)), closed = 0;
     memset(owners, -1, (size_t)all->sums_per_head * p.heads * sizeof(int32_t));
     for (const Walk *walk = replay->walks; walk < replay->walks + replay->count; walk++)
         for (const Step *step = walk->steps; step < walk->steps + walk->count; step++) {
