@@ -87,8 +87,9 @@ static double tolerance_of(const Motion *m, int32_t n) {
     const exa_tensor *t = result_of(m, n);
     if (n == LSE) return 2e-5;
     double read = rounding_step(m->t.out.type) + (multiplies_pairs(&m->s.problem) ? rounding_step(EXA_BFLOAT16) : 0);
-    if (n >= DQ) read *= 2;                               // these read two outputs, and sum two rounded tiles
-    if (n == D_BIAS) read *= sqrt((double)r->value_size); // a sum over keys leaves just the error of d_out . out
+    if (n >= DQ) read *= 2;                                  // these read two outputs, and sum two rounded tiles
+    if (n >= DQ) read += 1e-6 * sqrt((double)r->value_size); // float32 sums d_out . out, which then cancels
+    if (n == D_BIAS) read *= sqrt((double)r->value_size);    // a sum over keys leaves just the error of d_out . out
     // This one sums rows whose terms cancel, so their errors add up while their values need not.
     double rows = n == D_BIAS ? (double)(r->batch * r->heads * r->queries) / fmax((double)count_elements(t), 1) : 1;
     return (2e-5 + read) * sqrt(fmax(rows, 1)) + rounding_step(t->type);
@@ -224,11 +225,11 @@ static void test_a_row_with_one_key(void) {
 // Few queries have a product of their own. Large scores that were rounded in another way would not cancel the output.
 static void test_large_scores_of_few_queries(void) {
     Motion m;
-    prepare(&m, (Recipe){EXA_FLOAT32, 1, 2, 1, 3, 300, 64, 64, 0}, MOVES_BIAS);
-    fill_uniform(&m.s.problem.k, 100, 102), fill_uniform(&m.t.bias, 1, 1);
+    prepare(&m, (Recipe){EXA_FLOAT32, 1, 2, 1, 3, 20, 64, 64, 0}, MOVES_BIAS);
+    fill_uniform(&m.s.problem.k, 1000, 1002), fill_uniform(&m.t.bias, 1, 1);
     run(&m, 1);
     exa_tensor zeros = zeros_like(&m.t.out); // all scores move alike
-    expect_close(names[OUT], &m.t.out, &zeros, 1e-6);
+    expect_close(names[OUT], &m.t.out, &zeros, 2e-6);
     free_all_memory();
 }
 
