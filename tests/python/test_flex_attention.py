@@ -77,7 +77,9 @@ def test_a_band_needs_no_tiles(backend, name):
 
 @pytest.mark.parametrize("block_size", [128, 256, (32, 80)])
 @pytest.mark.parametrize("name", ["dilated", "nothing", "by head", "documents"])
-def test_other_masks(backend, name, block_size):
+def test_other_masks(backend, name, block_size, monkeypatch):
+    for step in ("CPU_STEP", "GPU_STEP"):  # so that the tiles come in several parts
+        monkeypatch.setattr(f"exattn._masks.tiling.{step}", 5)
     document = torch.randint(90, (2, 300)).eq(0).cumsum(-1).to(backend.device)
     mask_mod, batch, heads = {
         "dilated": (lambda b, h, i, j: ((i - j) % 3 == 0) & (i >= j), None, None),

@@ -399,7 +399,7 @@ def test_the_compiler_records_what_an_eager_call_does(text):
 
 @pytest.mark.unguarded
 @pytest.mark.parametrize(
-    ("scored", "compiler"), [(Scored(70, keys=90), "inductor"), (Scored(packed=(9, 70)), "aot_eager")]
+    ("scored", "compiler"), [(Scored(70, keys=90, function="image"), "inductor"), (Scored(packed=(9, 70)), "aot_eager")]
 )
 def test_both_passes_under_the_compiler(backend, scored, compiler):
     torch.compiler.reset()
