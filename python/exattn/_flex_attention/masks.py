@@ -36,7 +36,8 @@ def _request(record: Record, sizes: Sequence[int]) -> Request:
     return Request(record, batch, heads, (queries, keys), (height, width))
 
 
-@torch.library.custom_op("exattn::_flex_tiles", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+# Not in torch.ops.exattn, whose operators all exist as soon as one does.
+@torch.library.custom_op("exattn_flex::tiles", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _flex_tiles(number: int, sizes: list[int], tables: list[Tensor], tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Converts when the compiled code runs. That code may reuse what it gets, so it gets copies."""
     with contextlib.ExitStack() as stack:
