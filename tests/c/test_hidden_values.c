@@ -30,6 +30,23 @@ static void test_nan_beside_a_panels_keys(int64_t first, int64_t near, int64_t s
     free_all_memory();
 }
 
+// An infinity under a weight of 0 may come out as a NaN or as itself, but not by which panels share the task.
+static void test_infinity_beside_a_panel_that_hides_keys(void) {
+    describe("an infinity that a row sees");
+    Scene s;
+    make_scene(&s, (Recipe){EXA_FLOAT32, 1, 1, 1, ROWS, 100, 8, 8, 0});
+    exa_problem *p = &s.problem;
+    fill_uniform(&p->q, 1, 2), set(&p->k, AT(0, 5, 0, 0), -1e4), set(&p->v, AT(0, 5, 0, 3), INFINITY);
+    run_forward(&s, (exa_context){.threads = 1});
+    bool is_nan = isnan(get(&p->out, AT(0, PANEL, 0, 3)));
+    p->key_end = TENSOR(EXA_INT32, DENSE, 1, ROWS);
+    fill_uniform(&p->key_end, 100, 100), set(&p->key_end, AT(0, 0, 0, 0), 50);
+    run_forward(&s, (exa_context){.threads = 1});
+    double out = get(&p->out, AT(0, PANEL, 0, 3));
+    EXPECT(is_nan ? isnan(out) : out == INFINITY);
+    free_all_memory();
+}
+
 // Such a row has an LSE, and yet its dQ stays 0.
 static void test_nan_in_d_out_of_a_row_that_sees_only_its_sink(void) {
     describe("a row that sees only its sink");
@@ -45,6 +62,7 @@ static void test_nan_in_d_out_of_a_row_that_sees_only_its_sink(void) {
 int main(void) {
     require_instruction_set();
     test_nan_in_d_out_of_a_row_that_sees_only_its_sink();
+    test_infinity_beside_a_panel_that_hides_keys();
     for (int64_t threads = 1; threads <= 4; threads += 3) {
         test_nan_beside_a_panels_keys(0, 33, 33, threads);
         test_nan_beside_a_panels_keys(0, 33, 63, threads);

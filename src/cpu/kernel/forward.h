@@ -116,6 +116,7 @@ static void forward_task(const Job *job, Walk *walk, ForwardPanel *states) {
             start_forward_panel(walk, &states[i]);
             if (!walk->panels[i].narrow) prepare_wide_tile(walk, &walk->panels[i]);
             attend_tile(walk, &states[i]);
+            forget_screening(&walk->block);
         }
     }
     settle(walk->backlog);

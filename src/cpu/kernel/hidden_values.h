@@ -24,6 +24,12 @@ static void screen_values(Walk *walk, const Panel *panel) {
     block->arranged = true;
 }
 
+// A tile that hides nothing multiplies the values as they are. Its bits must not depend on whether another panel of
+// its task has screened them, so they are loaded again.
+static void forget_screening(KeyBlock *block) {
+    if (!PAIRED && block->spoiled) block->loaded = block->arranged = block->screened = block->spoiled = false;
+}
+
 // `out` is laid out like the panel's queries.
 static void add_spoiled_values(const Walk *walk, const Panel *panel, float *out) {
     const Problem *p = walk->problem;
