@@ -96,7 +96,7 @@ struct Score {
     FastForm form;
     Program value;     // the new score; it uses only the first half of the slots
     Program sloped;    // backward: the same, and second its derivative by the old score
-    ExactSum *sums;    // backward: a back end sets it, and clears them
+    ExactSums *sums;   // backward: a back end sets it, and clears them
     int64_t sum_count; // of all gradients
     int32_t lookup_count, gradient_count, instruction_count;
     int32_t slots; // that any program uses
@@ -190,11 +190,11 @@ SHARED float run_program(const Score *score, Program program, Site at, float old
     return float_of(values[THE_PREVIOUS]);
 }
 
-// Where a lookup's share of the gradient is summed. `index` need not be clamped.
-SHARED ExactSum *sum_of_entry(const Score *score, const Lookup *lookup, int32_t batch, int32_t head, int64_t index) {
+// Which of the sums takes a lookup's share of the gradient. `index` need not be clamped.
+SHARED int64_t sum_of_entry(const Score *score, const Lookup *lookup, int32_t batch, int32_t head, int64_t index) {
     const TableGradient *gradient = &score->gradients[lookup->gradient];
     int64_t plane = (int64_t)(gradient->batch > 1 ? batch : 0) * gradient->heads + (gradient->heads > 1 ? head : 0);
-    return score->sums + gradient->first_sum + plane * gradient->entries + clamp(index, 0, gradient->entries - 1);
+    return gradient->first_sum + plane * gradient->entries + clamp(index, 0, gradient->entries - 1);
 }
 
 // Writes the n-th of all sums to its gradient.
@@ -203,7 +203,7 @@ SHARED void finish_sum(const Score *score, int64_t n) {
     while (gradient->first_sum > n) gradient--;
     int64_t own = n - gradient->first_sum, plane = own / gradient->entries;
     *(float *)element(&gradient->view, plane / gradient->heads, plane % gradient->heads, 0, own % gradient->entries) =
-        round_exact_sum(&score->sums[n]);
+        round_exact_sum(score->sums, (uint64_t)n);
 }
 
 #endif

@@ -70,7 +70,7 @@ static void take_errors(Job *job, Arena *arena) {
 // The sums are named in the score, so the job gets a copy of that.
 static void take_table_sums(Problem *p, Arena *arena) {
     Score *copy = take(arena, 1, sizeof(Score));
-    ExactSum *sums = take(arena, p->score->sum_count, sizeof(ExactSum));
+    ExactSums *sums = take(arena, groups_of_sums(p->score->sum_count), sizeof(ExactSums));
     if (copy) *copy = *p->score, copy->sums = sums, p->score = copy;
 }
 

@@ -150,7 +150,8 @@ static void clear_table_share(const void *argument, int64_t share, int32_t worke
     (void)worker;
     const Score *score = argument;
     int64_t first = share * SUMS_PER_SHARE;
-    memset(score->sums + first, 0, (size_t)min64(SUMS_PER_SHARE, score->sum_count - first) * sizeof(ExactSum));
+    memset(score->sums + first / SUMS_TOGETHER, 0,
+           (size_t)groups_of_sums(min64(SUMS_PER_SHARE, score->sum_count - first)) * sizeof(ExactSums));
 }
 
 static void round_table_share(const void *argument, int64_t share, int32_t worker) {

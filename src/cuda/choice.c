@@ -7,7 +7,7 @@ static Kind kind_of(const Params *params) {
     bool caps = p->softcap != 0, drops = p->dropout_threshold;
     bool has_extras = caps || drops || present(&p->alibi) || present(&p->bias) || params->scoring.textbook;
     if (p->tangents) return is_jvp(p) ? JVP_KIND : HVP_KIND;
-    if (p->score) return params->function.has_form && !has_extras ? FORMED_KIND : SCORED_KIND;
+    if (p->score) return params->function.is_simple && !has_extras ? FORMED_KIND : SCORED_KIND;
     if (params->scoring.bias_in_boxes && !has_unaligned_rows(params)) return BIASED_KIND;
     if (params->scoring.textbook || has_unaligned_rows(params)) return GENERAL_KIND;
     if (present(&p->alibi) || present(&p->bias) || params->scoring.to_unit != 1 || (caps && drops)) return GENERAL_KIND;

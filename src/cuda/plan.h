@@ -20,7 +20,7 @@ typedef struct {
     const Variant *of_chunks; // instead of those, in the backward pass under key_indices
     Sweep bias_gradient, table_gradient;
     Score *staged_score; // in the workspace; the problem's own is the host's until it is launched
-    ExactSum *table_sums;
+    ExactSums *table_sums;
     Copies after;
     bool only_zeroes; // a backward pass without queries
     size_t workspace_size;

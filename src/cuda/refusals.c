@@ -1,5 +1,7 @@
 #include "cuda/refusals.h"
 
+#include <stdlib.h>
+
 #include "kernels/params.h"
 
 enum { MOST_WORK_TILES = INT32_MAX / 2 };
@@ -11,8 +13,16 @@ static exa_status check_head_sizes(const Problem *p) {
                     size == p->head_size ? "q" : "v", size, LARGEST_PORTABLE_HEAD);
 }
 
+static exa_status check_tables(const Score *score) {
+    for (const Lookup *lookup = score->lookups; lookup < score->lookups + score->lookup_count; lookup++)
+        if (llabs(lookup->table.stride[COLUMN]) > INT32_MAX / (int32_t)sizeof(float))
+            return exa_fail(EXA_UNSUPPORTED, "score.tables has entries 2 GiB apart or more, which a GPU does not take");
+    return EXA_OK;
+}
+
 exa_status exa_check_gpu_limits(const Problem *p) {
     TRY(check_head_sizes(p));
+    if (p->score) TRY(check_tables(p->score));
     // Tiles and row blocks are counted in 32 bits. Only broadcast tensors that fit a GPU come near this.
     int64_t blocks = ceil_div(max32(p->queries, p->backward ? p->keys : 0), BIAS_TILE);
     if ((p->packed ? blocks + p->batch : blocks * p->batch) > MOST_WORK_TILES / max32(p->heads, 1))

@@ -5,23 +5,32 @@
 
 enum { TABLE_CTAS = 8 }; // for each SM: a few waves
 
-// Returns false if its entries lie too far apart.
-static bool take_term(const Lookup *lookup, float factor, Term *term) {
+static Term term_of(const Lookup *lookup, float factor) {
     const int64_t *stride = lookup->table.stride, bytes = sizeof(float);
-    *term = (Term){lookup->table.data,
-                   stride[BATCH] * bytes,
-                   stride[HEAD] * bytes,
-                   (int32_t)(stride[COLUMN] * bytes),
-                   lookup->entries - 1,
-                   lookup->offset,
-                   factor,
-                   true,
-                   lookup->in_tokens};
-    if (lookup->along == ALONG_NOTHING) {
-        if (term->entries) term->entries += clamp(lookup->offset, 0, term->last) * stride[COLUMN] * bytes;
-        term->last = 0;
-    }
-    return term->stride == stride[COLUMN] * bytes;
+    Term term = {lookup->table.data,
+                 stride[BATCH] * bytes,
+                 stride[HEAD] * bytes,
+                 (int32_t)(stride[COLUMN] * bytes),
+                 lookup->entries - 1,
+                 lookup->offset,
+                 factor,
+                 true,
+                 lookup->in_tokens};
+    if (lookup->along != ALONG_NOTHING) return term;
+    if (term.entries) term.entries += (int64_t)clamp(lookup->offset, 0, term.last) * term.stride;
+    term.last = 0;
+    return term;
+}
+
+static void take_form(const Score *score, ScoreFunction *function) {
+    Term *terms = function->terms;
+    for (int32_t i = 0; i < TERMS; i++)
+        if (score->form.lookups[i] >= 0)
+            terms[i] = term_of(&score->lookups[score->form.lookups[i]], score->form.factors[i]);
+    bool has_sides = terms[ROW_TERM].exists || terms[KEY_TERM].exists;
+    bool has_others = terms[GAINS_TERM].exists || terms[PAIR_TERM].exists || terms[DISTANCE_TERM].factor < 0;
+    function->has_form = true, function->slope = score->form.factors[GAINS_TERM];
+    function->is_simple = !has_others && !(has_sides && terms[DISTANCE_TERM].exists);
 }
 
 void exa_plan_score(Plan *plan, Arena *arena) {
@@ -29,17 +38,13 @@ void exa_plan_score(Plan *plan, Arena *arena) {
     const Problem *p = &params->problem;
     const Score *score = p->score;
     ScoreFunction *function = &params->function;
+    *function = (ScoreFunction){.to_score = 1, .value = score->value, .sloped = score->sloped};
     // Decoding kernels interpret, which rounds in another order.
-    bool has_form = score->form.matches && !is_indexed(p) && !p->batch_invariant;
-    *function = (ScoreFunction){has_form, 1, score->form.factors[GAINS_TERM], score->value, score->sloped, .slices = 0};
-    for (int32_t i = 0; i < TERMS && has_form; i++)
-        if (score->form.lookups[i] >= 0)
-            function->has_form &=
-                take_term(&score->lookups[score->form.lookups[i]], score->form.factors[i], &function->terms[i]);
+    if (score->form.matches && !is_indexed(p) && !p->batch_invariant) take_form(score, function);
     if (!present(&p->alibi) && !present(&p->bias))
         function->to_score = params->scoring.to_unit, params->scoring.to_unit = 1;
     plan->staged_score = take(arena, 1, sizeof(Score));
-    plan->table_sums = take(arena, score->sum_count, sizeof(ExactSum));
+    plan->table_sums = take(arena, groups_of_sums(score->sum_count), sizeof(ExactSums));
 }
 
 void exa_plan_table_gradients(Plan *plan, const Gpu *gpu) {

@@ -22,8 +22,8 @@ static int32_t count_fewest_queries(const Params *params, const Variant *direct)
     float chunk = (float)exa_longest_likely_chunk(p), readers = fminf(chunk, (float)(p->left + p->right));
     float loss = count_loss(p, direct) * (float)params->group / (float)direct->tile_queries; // for each query
     float keys = fminf(fmaxf(chunk, (float)p->max_keys / 2), (float)p->max_keys) * (float)(p->packed ? 1 : p->batch);
-    float gain = (loss * readers * fmaxf(1 - chunk / keys / 2, 0.5F) - COPYING_TIME) * keys *
-                 (float)(p->kv_heads * p->head_size) / 128;
+    float gain = (loss * readers * fmaxf(1 - chunk / keys / 2, 0.5F) - COPYING_TIME) * keys * (float)p->kv_heads *
+                 (float)p->head_size / 128;
     return gain > FIXED_TIME ? max32((int32_t)(COPYING_TIME / loss), params->stream_k.most_queries) + 1 : 0;
 }
 

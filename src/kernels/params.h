@@ -184,6 +184,7 @@ typedef struct {
 // What kernels need of a score function at every step. The rest lies in the workspace.
 typedef struct {
     bool has_form;
+    bool is_simple; // it adds a term of the distance, or else those of the row and the key, and has no others
     float to_score; // what is still to multiply a score by
     float slope;    // of the form
     Program value, sloped;

@@ -5,7 +5,7 @@
 # The plain kind has lengths, packing, windows and sinks. The masked kind adds key ranges and masks, which only steps on
 # an edge read. To that, the capped kind adds a soft cap and the dropped kind dropout. The general kind tests every score
 # option at run time, and serves wherever another kind has no row. The biased kind is the same, but loads its bias by
-# TMA. The formed kind is the masked one with a score function's fast form, and the scored kind the general one with any
+# TMA. The formed kind is the masked one with a simple score function, and the scored kind the general one with any
 # score function. The jvp and hvp kinds sum tangents in place of gradients. The switches, with their defaults:
 set(default_switches
     VALUE_SIZE=0   # if it is less than the head size
@@ -88,15 +88,15 @@ endforeach()
 variant(forward 64 biased 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
 variant(forward 128 biased 128 128) # the bias takes Q's second buffer
 
-# A step's terms take the registers that Q had. Those that grow along the walk would trip a late guard at every step.
-variant(forward 64 formed 128 128 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
-variant(forward 128 formed 128 128 Q_STAGES=2)
+# A step's terms take the registers that Q had.
+variant(forward 64 formed 128 128 LATE_GUARD=1 Q_STAGES=2 K_STAGES=3 V_STAGES=3)
+variant(forward 128 formed 128 128 LATE_GUARD=1 Q_STAGES=2)
 variant(backward_fused 64 formed 128 128 Q_STAGES=2 PING_PONG=0)
 variant(backward_fused 128 formed 64 128 Q_STAGES=2 PING_PONG=0 WRITERS=3)
 
 # Each tile but dO has its tangent beside it.
 variant(backward_queries 64 jvp 128 64 Q_STAGES=2 K_STAGES=4 V_STAGES=4)
-variant(backward_queries 128 jvp 128 64 V_STAGES=3)
+variant(backward_queries 128 jvp 128 64 V_STAGES=3 PING_PONG=0)
 variant(backward_queries 64 hvp 128 64 Q_STAGES=2 K_STAGES=4 V_STAGES=3)
 variant(backward_queries 128 hvp 128 64)
 foreach(size 64 128)
@@ -155,6 +155,7 @@ foreach(size 64 128 256)
     variant(bias_gradient ${size} general 64 64 WARPGROUPS=0)
     variant(recount ${size} scored 64 64 WARPGROUPS=0)
 endforeach()
+variant(table_gradient 128 formed 64 64 WARPGROUPS=0 RESIDENTS=3)
 variant(table_gradient 128 scored 64 64 WARPGROUPS=0 RESIDENTS=3)
 variant(table_gradient 256 scored 64 64 WARPGROUPS=0)
 # Likewise, with mma.sync. They hold as many CTAs as their registers allow.

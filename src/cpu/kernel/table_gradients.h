@@ -17,7 +17,7 @@ static bool trains_tables(const Problem *p) { return p->score && p->score->gradi
 
 static void hand_over(const Score *score, Subtotals *subtotals, int64_t place) {
     if (subtotals->values[place] != 0)
-        add_exactly(&score->sums[subtotals->owners[place]], (float)subtotals->values[place]);
+        add_exactly(score->sums, (uint64_t)subtotals->owners[place], (float)subtotals->values[place]);
     subtotals->values[place] = 0;
 }
 
@@ -34,7 +34,7 @@ INLINE void add_term(const Score *score, Subtotals *subtotals, int64_t owner, do
 }
 
 static int64_t owner_of(const Chunk *chunk, const Lookup *lookup, int32_t head, int64_t index) {
-    return sum_of_entry(chunk->score, lookup, chunk->panel->batch, head, index) - chunk->score->sums;
+    return sum_of_entry(chunk->score, lookup, chunk->panel->batch, head, index);
 }
 
 static void scatter_terms(const Chunk *chunk, const Lookup *lookup, Lines entries, const float *terms,

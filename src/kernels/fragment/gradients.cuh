@@ -121,7 +121,7 @@ INLINE void hide_where_infinite(const float *scores, Bits *visible) {
 INLINE void hide_by_terms(const Params *params, Corner at, const Early *early, Bits *visible) {
     float added[SCORES] = {0};
     if (has_function(params) && !has_form(params)) return;
-    if (present(&params->problem.bias)) add_bias(params, at, early, added);
+    if (GENERAL && present(&params->problem.bias)) add_bias(params, at, early, added);
     if (has_form(params)) {
         FormTerms terms;
         load_terms(params, at, &terms), apply_form(params, at, terms, added);

@@ -1,14 +1,21 @@
 // Runs a score function's programs over a fragment; see core/score.h. Registers cannot be indexed, so it takes some of
-// a thread's scores at a time, and turns the rest past them. A result stays in registers for the next instruction, and
+// a thread's scores at a time, and turns the rest past them. The scores and the previous result stay in registers, and
 // slots lie in local memory.
 #pragma once
 
 #include "kernels/fragment/masking.cuh"
+#include "kernels/fragment/score_form.cuh"
 
 // A backward pass has fewer registers to spare, and longer programs.
 enum { AT_ONCE = BACKWARD || SCORES < 16 ? 8 : 16, SLOTS = BACKWARD ? MOST_SLOTS : MOST_SLOTS / 2 };
 
 typedef uint4 Slot[AT_ONCE / 4];
+
+// What an instruction may read.
+typedef struct {
+    uint32_t scores[AT_ONCE], previous[AT_ONCE];
+    Slot *slots;
+} Values;
 
 // What becomes of a program's second result.
 typedef enum { NO_SECOND, SECOND_MULTIPLIES, SECOND_IS_KEPT } SecondResult;
@@ -36,47 +43,61 @@ INLINE Site site_of(const Problem *p, const Sites *sites, int i) {
                 at->sequence->k_start};
 }
 
-INLINE void store_slot(Slot slot, const uint32_t *x) {
-    UNROLLED_FOR (int e = 0; e < AT_ONCE; e += 4) slot[e / 4] = make_uint4(x[e], x[e + 1], x[e + 2], x[e + 3]);
-}
-
-// `x` holds the previous result on entry. The last slot has the scores.
-INLINE void fetch_operand(const Slot *slots, uint32_t source, uint32_t constant, uint32_t *x) {
-    if (source == THE_CONSTANT)
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = constant;
-    if (source >= MOST_SLOTS && source != THE_SCORE) return;
-    UNROLLED_FOR (int e = 0; e < AT_ONCE; e += 4) {
-        uint4 four = slots[min(source, (uint32_t)SLOTS)][e / 4];
-        x[e] = four.x, x[e + 1] = four.y, x[e + 2] = four.z, x[e + 3] = four.w;
+// `x` may be the previous result itself.
+INLINE void fetch_operand(const Values *values, uint32_t source, uint32_t constant, uint32_t *x) {
+    if (source == THE_PREVIOUS) {
+        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = values->previous[e];
+    } else if (source < MOST_SLOTS) {
+        UNROLLED_FOR (int e = 0; e < AT_ONCE; e += 4) {
+            uint4 four = values->slots[source][e / 4];
+            x[e] = four.x, x[e + 1] = four.y, x[e + 2] = four.z, x[e + 3] = four.w;
+        }
+    } else {
+        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = source == THE_SCORE ? values->scores[e] : constant;
     }
+    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = opaque(x[e]); // or its uses are copied into each branch
 }
 
 // The picks' keys take a loop of their own, which keeps the code small.
-INLINE void visit_sites(const Problem *p, const Sites *sites, Instruction now, uint32_t *x) {
-    const Lookup *lookup = &p->score->lookups[now.code == LOOKUP_CODE ? now.constant : 0];
-    if (INDEXED) {
-        uint32_t room[AT_ONCE], *found = IN_LOCAL_MEMORY(room);
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) found[e] = x[e];
-        ROLLED_FOR (int e = 0; e < AT_ONCE; e++) {
-            Site site = site_of(p, sites, e);
-            found[e] = now.code == LOOKUP_CODE ? look_up(lookup, site, found[e]) : place_at(site, now.constant);
-        }
-        __syncwarp();
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = found[e];
-        return;
+INLINE void visit_picks(const Problem *p, const Sites *sites, Instruction now, uint32_t *x) {
+    uint4 room[AT_ONCE / 4];
+    uint32_t *found = (uint32_t *)IN_LOCAL_MEMORY(room);
+    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) found[e] = x[e];
+    ROLLED_FOR (int e = 0; e < AT_ONCE; e++) {
+        Site site = site_of(p, sites, e);
+        found[e] = now.code == LOOKUP_CODE ? look_up(&p->score->lookups[now.constant], site, found[e])
+                                           : place_at(site, now.constant);
     }
-    if (now.code == PLACE_CODE) {
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = place_at(site_of(p, sites, e), now.constant);
-        return;
+    __syncwarp();
+    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = found[e];
+}
+
+// Places and indices move evenly with the query and the key, from those of each line's `first` score.
+INLINE void spread_evenly(const uint32_t *first, int per_query, int per_key, uint32_t *x) {
+    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++)
+        x[e] = first[line_of(e)] + position_of(e) * (KEYS_DOWN ? per_query : per_key);
+}
+
+INLINE void find_places(const Problem *p, const Sites *sites, uint32_t operation, uint32_t *x) {
+    uint32_t first[2] = {(uint32_t)place_at(site_of(p, sites, 0), operation),
+                         (uint32_t)place_at(site_of(p, sites, 2), operation)};
+    spread_evenly(first, operation == EXA_OP_QUERY || operation == EXA_OP_QUERY_TOKEN,
+                  operation == EXA_OP_KEY || operation == EXA_OP_KEY_TOKEN, x);
+}
+
+INLINE void look_up_all(const Problem *p, const Sites *sites, Lookup lookup, uint32_t *x) {
+    const char *planes[2];
+    uint32_t first[2];
+    UNROLLED_FOR (int r = 0; r < 2; r++) {
+        Site site = site_of(p, sites, 2 * r);
+        planes[r] = as_base(lookup.table.data + sizeof(float) * index_of(&lookup.table, site.batch, site.head, 0, 0));
+        first[r] = (uint32_t)lookup_index(&lookup, site, 0);
     }
-    Lookup own = *lookup;
-    if (uniform(own.along != ALONG_VALUE))
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = (uint32_t)lookup_index(&own, site_of(p, sites, e), 0);
-    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) {
-        int64_t index = index_of(&own.table, sites->at.batch, site_of(p, sites, e).head, 0, 0) +
-                        (uint32_t)max(min((int)x[e], own.entries - 1), 0) * own.table.stride[COLUMN];
-        x[e] = __ldca((const uint32_t *)own.table.data + index);
-    }
+    if (uniform(lookup.along != ALONG_VALUE))
+        spread_evenly(first, lookup.along & ALONG_QUERY, (lookup.along == ALONG_KEY) - (lookup.along == ALONG_DISTANCE),
+                      x);
+    int stride = (int)lookup.table.stride[COLUMN] * sizeof(float);
+    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = load_entry(planes[line_of(e)], stride, lookup.entries - 1, x[e]);
 }
 
 #define APPLY_TO_ALL(name, result)                                                                                     \
@@ -84,57 +105,61 @@ INLINE void visit_sites(const Problem *p, const Sites *sites, Instruction now, u
         UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = apply_operation(name##_CODE, x[e], b[e]);                    \
         break;
 
-INLINE void run_instruction(const Problem *p, const Sites *sites, Instruction now, Slot *slots, uint32_t *x) {
-    uint32_t b[AT_ONCE], takes_b = 0;
-    if (now.code == SELECT_CODE) {
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) b[e] = x[e];
-        fetch_operand(slots, now.c, now.constant, b);
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) takes_b |= b[e] ? 0 : 1U << e;
+INLINE void run_instruction(const Problem *p, const Sites *sites, Instruction now, Values *values) {
+    uint32_t b[AT_ONCE] = {}, *x = values->previous, takes_a = 0;
+    if (now.c != NOWHERE) {
+        uint32_t c[AT_ONCE];
+        fetch_operand(values, now.c, now.constant, c);
+        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) takes_a += min(c[e], 1U) << e;
     }
-    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) b[e] = x[e];
-    fetch_operand(slots, now.b, now.constant, b), fetch_operand(slots, now.a, now.constant, x);
-    switch (now.code) {
-        EACH_OPERATION(APPLY_TO_ALL)
-    case SELECT_CODE:
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = takes_b >> e & 1 ? b[e] : x[e];
-        break;
-    default: visit_sites(p, sites, now, x);
-    }
-    if (now.to != NOWHERE) store_slot(slots[now.to], x);
+    if (now.b != NOWHERE) fetch_operand(values, now.b, now.constant, b);
+    if (now.a != NOWHERE && now.a != THE_PREVIOUS) fetch_operand(values, now.a, now.constant, x);
+    if (now.code < LOOKUP_CODE) switch (now.code) {
+            EACH_OPERATION(APPLY_TO_ALL)
+        default: UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = takes_a >> e & 1 ? x[e] : b[e];
+        }
+    else if (INDEXED) visit_picks(p, sites, now, x);
+    else if (now.code == PLACE_CODE) find_places(p, sites, now.constant, x);
+    else look_up_all(p, sites, p->score->lookups[now.constant], x);
+    if (now.to != NOWHERE)
+        UNROLLED_FOR (int e = 0; e < AT_ONCE; e += 4)
+            values->slots[now.to][e / 4] = make_uint4(x[e], x[e + 1], x[e + 2], x[e + 3]);
 }
 
-INLINE uint2 load_instruction(const Score *score, int n) { return __ldca((const uint2 *)score->instructions + n); }
+// Each lane keeps one of a program's instructions, from the `first` on.
+INLINE uint2 load_instructions(const Score *score, Program program, int first) {
+    return __ldca((const uint2 *)score->instructions + min(first + lane(), program.end - 1));
+}
 
-INLINE Instruction agree_on(uint2 words) {
+INLINE Instruction instruction_of_lane(uint2 kept, int n) {
     Instruction instruction;
-    words.x = uniform(words.x);
+    uint2 words = {__shfl_sync(ALL_LANES, kept.x, n), __shfl_sync(ALL_LANES, kept.y, n)};
     memcpy(&instruction, &words, sizeof instruction);
     return instruction;
 }
 
 // Drops the first scores, and puts their results last.
 INLINE void turn_scores(float *s, const uint32_t *results) {
-    UNROLLED_FOR (int i = 0; i < SCORES; i++)
-        s[i] = i + AT_ONCE < SCORES ? s[i + AT_ONCE] : float_of(results[i % AT_ONCE]);
+    UNROLLED_FOR (int i = AT_ONCE; i < SCORES; i++) s[i - AT_ONCE] = s[i];
+    UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) s[SCORES - AT_ONCE + e] = float_of(results[e]);
 }
 
 // Replaces the scores with the program's first result. A second that is kept goes to `other` in local memory.
 INLINE void interpret(const Params *params, Corner at, Program program, float *s, SecondResult second, float *other) {
     const Problem *p = &params->problem;
-    Slot slots[SLOTS + 1];
+    Slot slots[SLOTS];
     Sites sites = sites_of(at);
-    uint2 first = load_instruction(p->score, program.first);
+    uint2 first = load_instructions(p->score, program, program.first);
     ROLLED_FOR (int done = 0; done < SCORES; done += AT_ONCE) {
-        uint32_t x[AT_ONCE], y[AT_ONCE] = {};
-        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) x[e] = bits_of(s[e] * params->function.to_score);
-        store_slot(slots[SLOTS], x);
-        uint2 next = first;
-        ROLLED_FOR (int n = program.first; n < program.end; n++) {
-            Instruction now = agree_on(next);
-            next = load_instruction(p->score, min(n + 1, program.end - 1));
-            run_instruction(p, &sites, now, slots, x);
+        Values values = {{}, {}, slots};
+        uint32_t *x = values.previous, y[AT_ONCE] = {};
+        UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) values.scores[e] = bits_of(s[e] * params->function.to_score);
+        uint2 kept = first;
+        ROLLED_FOR (int n = 0; n < program.end - program.first; n++) {
+            if (n && n % 32 == 0) kept = load_instructions(p->score, program, program.first + n);
+            run_instruction(p, &sites, instruction_of_lane(kept, n % 32), &values);
         }
-        if (second != NO_SECOND) fetch_operand(slots, program.second, 0, y);
+        if (second != NO_SECOND) fetch_operand(&values, program.second, 0, y);
         if (second == SECOND_IS_KEPT)
             UNROLLED_FOR (int e = 0; e < AT_ONCE; e++) other[done + e] = float_of(y[e]);
         if (second == SECOND_MULTIPLIES) {

@@ -1,5 +1,7 @@
 // The fast form of a score function; see core/score.h. A thread's scores share few rows, keys and distances, so it
 // loads each of those terms once. Every kernel adds them in one order, and so gets the same bits.
+//
+// Even jumping over the rarer terms costs a tenth of the time, so formed variants leave them out; see `is_simple`.
 #pragma once
 
 #include "kernels/fragment/fragment.cuh"
@@ -15,13 +17,23 @@ typedef struct {
 // Where lines mix heads, the function is interpreted instead.
 INLINE bool has_form(const Params *params) { return FORMED || (SCORED && !DECODES && params->function.has_form); }
 
-// The last term is 0. It keeps the address out of uniform registers, where adding an index would take longer.
+// Keeps an address in one piece and out of the uniform registers, so that adding an index takes one instruction.
+INLINE const char *as_base(const char *address) {
+    address += threadIdx.z;
+    asm volatile("" : "+l"(address));
+    return address;
+}
+
 INLINE const char *plane_of(const Term *term, Corner at) {
-    return term->entries + at.batch * term->batch_stride + at.head * term->head_stride + threadIdx.z;
+    return as_base(term->entries + at.batch * term->batch_stride + at.head * term->head_stride);
+}
+
+INLINE uint32_t load_entry(const char *plane, int stride, int last, int index) {
+    return __ldca((const uint32_t *)(plane + (int64_t)max(min(index, last), 0) * stride));
 }
 
 INLINE float entry_of(const Term *term, const char *plane, uint32_t index) {
-    return __ldca((const float *)(plane + (int64_t)max(min((int)index, term->last), 0) * term->stride));
+    return float_of(load_entry(plane, term->stride, term->last, index));
 }
 
 // Entries in pairs eight apart, going up or down from `first`. No lane reads outside `span`.
@@ -58,7 +70,7 @@ INLINE void load_distances(const Term *term, Corner at, float *x) {
     uint32_t corner = (uint32_t)term->offset + at.row - at.key;
     load_pairs(term, at, span_around(corner, KEYS_DOWN ? 15 : WIDTH - 1, KEYS_DOWN ? WIDTH : 16),
                corner + first_row() - first_key() - 8 * direction, direction, DISTANCES, x);
-    if (RARELY(term->factor < 0))
+    if (!FORMED && RARELY(term->factor < 0))
         UNROLLED_FOR (int n = 0; n < DISTANCES; n++) x[n] = -x[n];
 }
 
@@ -73,7 +85,7 @@ INLINE void load_terms(const Params *params, Corner at, FormTerms *loaded) {
 
 INLINE void multiply_by_gains(const Params *params, Corner at, float *x) {
     const Term *term = &params->function.terms[GAINS_TERM];
-    if (!RARELY(term->exists)) return;
+    if (FORMED || !RARELY(term->exists)) return;
     float gains[POSITIONS];
     load_along(term, at, false, gains);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) x[i] *= gains[place_along(false, i)];
@@ -100,7 +112,7 @@ INLINE void apply_form(const Params *params, Corner at, FormTerms loaded, float 
         UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = fmaf(s[i], gain, loaded.others[distance_of(i)]);
         pin(s, SCORES);
         gain = 1;
-        if (RARELY(has_sides)) {
+        if (!FORMED && RARELY(has_sides)) {
             UNROLLED_FOR (int n = 0; n < POSITIONS; n++) loaded.others[n] = 0;
             if (terms[POSITION_TERM].exists) load_along(&terms[POSITION_TERM], at, !KEYS_DOWN, loaded.others);
         }
@@ -112,7 +124,7 @@ INLINE void apply_form(const Params *params, Corner at, FormTerms loaded, float 
                         fmaf(loaded.others[bit_of(i)], terms[POSITION_TERM].factor, loaded.of_lines[line_of(i)]));
         pin(s, SCORES);
     }
-    if (RARELY(terms[PAIR_TERM].exists)) add_pair_terms(terms, at, s);
+    if (!FORMED && RARELY(terms[PAIR_TERM].exists)) add_pair_terms(terms, at, s);
     pin(s, SCORES);
 }
 

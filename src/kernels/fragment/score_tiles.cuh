@@ -3,7 +3,7 @@
 
 #include "kernels/fragment/gradients.cuh"
 
-static_assert(TILE_QUERIES == BIAS_TILE && TILE_KEYS == BIAS_TILE && GENERAL, "four warps' fragments");
+static_assert(TILE_QUERIES == BIAS_TILE && TILE_KEYS == BIAS_TILE && (GENERAL || FORMED), "four warps' fragments");
 
 // Each family has its own: the state of its loads, their start, and a warp's products. Without `dp` it needs only Q and
 // K. A tile that has the `same_rows` as the one before may keep their Q and dO.
@@ -25,11 +25,19 @@ INLINE Corner corner_of_rows(const Params *params, uint32_t tile, Sequence *s) {
     return Corner{s, batch, head, row, 0, origin_of(params, batch, head)};
 }
 
-INLINE bool sees_anything(const Problem *p, Corner tile) {
-    Range rows = rows_of_block(tile.sequence, tile.row, BIAS_TILE), keys = {tile.key, tile.key + BIAS_TILE};
-    if (rows.begin >= rows.end) return false;
-    keys = intersect(keys, keys_of_any(tile.sequence, rows));
-    if (keys.begin >= keys.end) return false;
-    return !present(&p->tile_mask.tiles) ||
-           mask_class(&p->tile_mask, tile.sequence, tile.batch, tile.head, rows, tile.key) != EXA_TILE_EMPTY;
+// The flags of its step, or 0 if its rows see nothing of it.
+INLINE uint32_t judge_tile(const Problem *p, Corner tile) {
+    const Sequence *s = tile.sequence;
+    Range rows = rows_of_block(s, tile.row, BIAS_TILE), keys = {tile.key, tile.key + BIAS_TILE};
+    if (rows.begin >= rows.end) return 0;
+    keys = intersect(keys, keys_of_any(s, rows));
+    if (keys.begin >= keys.end) return 0;
+    int kind = present(&p->tile_mask.tiles) ? mask_class(&p->tile_mask, s, tile.batch, tile.head, rows, tile.key)
+                                            : EXA_TILE_FULL;
+    bool is_whole = kind == EXA_TILE_FULL && covers(rows, tile.row, BIAS_TILE) &&
+                    covers(keys_of_all(s, rows), tile.key, BIAS_TILE) && !present(&p->key_start) &&
+                    !present(&p->key_end);
+    return kind == EXA_TILE_EMPTY ? 0 : is_whole ? STEP_REAL : STEP_REAL | STEP_EDGE;
 }
+
+INLINE bool sees_anything(const Problem *p, Corner tile) { return judge_tile(p, tile); }

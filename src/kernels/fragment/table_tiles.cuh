@@ -8,7 +8,8 @@
 INLINE void add_at_site(const Problem *p, const Lookup *lookup, Corner at, int query, int key, float total) {
     Site site = {at.batch, at.head, query, key, at.sequence->q_start, at.sequence->k_start};
     if (total != 0)
-        add_exactly(sum_of_entry(p->score, lookup, at.batch, at.head, lookup_index(lookup, site, 0)), total);
+        add_exactly(p->score->sums, sum_of_entry(p->score, lookup, at.batch, at.head, lookup_index(lookup, site, 0)),
+                    total);
 }
 
 INLINE void add_by_rows(const Problem *p, const Lookup *lookup, Corner at, bool all_alike, const float *shares) {
@@ -16,7 +17,7 @@ INLINE void add_by_rows(const Problem *p, const Lookup *lookup, Corner at, bool 
     UNROLLED_FOR (int i = 0; i < SCORES; i++) totals[line_of(i)] += shares[i];
     UNROLLED_FOR (int distance = 1; distance < 4; distance *= 2)
         UNROLLED_FOR (int r = 0; r < 2; r++) totals[r] += __shfl_xor_sync(ALL_LANES, totals[r], distance);
-    float mine = lane() % 4 < 2 ? totals[lane() % 4 ? 1 : 0] : 0;
+    float mine = lane() % 4 == 0 ? totals[0] : lane() % 4 == 1 ? totals[1] : 0;
     if (all_alike) mine = warp_sum(mine), mine = lane() ? 0 : mine;
     add_at_site(p, lookup, at, at.row + first_line() + 8 * (lane() % 2), 0, mine);
 }
@@ -51,11 +52,24 @@ INLINE void add_shares(const Problem *p, const Lookup *lookup, Corner at, const 
     __syncwarp();
 }
 
-// Moves on to the next tile that the rows see anything of, from this one on.
-INLINE bool find_keys(const Params *params, Corner *tile, int end) {
-    ROLLED_FOR (; tile->key < end; tile->key += BIAS_TILE * params->function.slices)
-        if (uniform(sees_anything(&params->problem, *tile))) return true;
-    return false;
+// The tiles of keys that a CTA's rows see. Lanes judge 32 at a time.
+typedef struct {
+    int next, end;         // keys: of the first tile that is not yet judged
+    uint32_t found, edges; // a bit for each tile that is judged, and not yet taken
+} KeyWalk;
+
+// Moves `tile` on, and returns its flags, or 0 at the end.
+INLINE uint32_t take_keys(const Params *params, KeyWalk *walk, Corner *tile) {
+    int apart = BIAS_TILE * params->function.slices;
+    ROLLED_FOR (; !walk->found && walk->next < walk->end; walk->next += 32 * apart) {
+        tile->key = walk->next + lane() * apart;
+        uint32_t flags = judge_tile(&params->problem, *tile);
+        walk->found = __ballot_sync(ALL_LANES, flags), walk->edges = __ballot_sync(ALL_LANES, flags & STEP_EDGE);
+    }
+    if (!walk->found) return 0;
+    int n = __ffs(walk->found) - 1;
+    walk->found &= walk->found - 1, tile->key = walk->next + (n - 32) * apart;
+    return STEP_REAL | (walk->edges >> n & 1 ? STEP_EDGE : 0);
 }
 
 // The last rows come first, as they see most under a causal mask.
@@ -65,24 +79,24 @@ INLINE void sum_table_gradients(const Params *params, Loads *loads) {
     Corner tile = corner_of_rows(params, job / slices, &s);
     if (uniform(tile.row < 0 || tile.row >= s.queries)) return;
     Range keys = keys_of_any(&s, rows_of_block(&s, tile.row, BIAS_TILE));
-    int end = uniform(keys.end);
-    tile.key = uniform((keys.begin / BIAS_TILE + job % slices) * BIAS_TILE);
+    KeyWalk walk = {uniform((keys.begin / BIAS_TILE + job % slices) * BIAS_TILE), uniform(keys.end)};
     float lse[2], delta[2];
     load_statistics(params, my_fragment(tile), false, lse, delta);
-    bool has_keys = find_keys(params, &tile, end);
-    if (has_keys) load_score_tile(params, tile, loads, true, false);
-    while (has_keys) {
+    uint32_t flags = take_keys(params, &walk, &tile);
+    if (flags) load_score_tile(params, tile, loads, true, false);
+    while (flags) {
         float scores[SCORES], dp[SCORES];
         Corner at = my_fragment(tile);
         Early early;
-        Bits visible = visible_bits(&params->problem, at, true);
+        bool edge = flags & STEP_EDGE;
+        Bits visible = edge ? visible_bits(&params->problem, at, true) : Bits{{~0U, ~0U}};
         UNROLLED_FOR (int r = 0; r < 2; r++)
             if (at.row + first_line() + 8 * r >= s.queries) visible.line[r] = 0;
         start_early(params, at, &early);
         multiply_score_tile(params, tile, loads, scores, dp);
-        tile.key += BIAS_TILE * slices, has_keys = find_keys(params, &tile, end);
-        if (has_keys) load_score_tile(params, tile, loads, true, true);
-        make_new_gradients(params, at, &early, visible, scores, dp, lse, delta);
+        flags = take_keys(params, &walk, &tile);
+        if (flags) load_score_tile(params, tile, loads, true, true);
+        make_new_gradients(params, at, &early, edge, visible, scores, dp, lse, delta);
         add_table_gradients(params, at, scores, dp, add_shares);
     }
 }

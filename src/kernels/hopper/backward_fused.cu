@@ -188,6 +188,7 @@ INLINE void step(Consumer *c, const Params *params, bool add) {
     await_rows(at);
     uint32_t early_flags = step_at(at->step)->flags;
     lse = hold_statistics(lse, held[0]);
+    if (FORMED) start_early(params, corner_at(at), &early); // its loads then arrive while the products are issued
     take_turn(at->warp);
     mma_fence();
     issue_scores(s, K_STEPS, TILES->k[at->work_tile % 2], at->warp / 4 * 64, NULL, 0, q);
@@ -196,7 +197,7 @@ INLINE void step(Consumer *c, const Params *params, bool add) {
     if (READS_EARLY) at->flags = uniform(early_flags);
     else read_flags(at);
     Bits visible = visible_bits(&params->problem, corner_at(at), at->flags & STEP_EDGE);
-    start_early(params, corner_at(at), &early);
+    if (!FORMED) start_early(params, corner_at(at), &early);
 
     // 2. The weights P, under the second product, and then dS = P * (dP - delta).
     MMA_WAIT(1);

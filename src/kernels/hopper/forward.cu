@@ -60,7 +60,7 @@ INLINE void first_softmax(Consumer *c, const Params *params) {
     float shift[2];
     pin(c->s, SCORES);
     release_operands(c, true);
-    cap_products(params, c->s);
+    shape_products(c, params);
     complete_scores(c, params);
     start_softmax(&c->rows, c->s);
     c->rescales = false;
@@ -83,6 +83,7 @@ INLINE bool take_later_steps(Consumer *c, const Params *params) {
         // 1. S = Q K' of this step, and O += P V of the one before.
         await_keys(&c->at);
         if (FP8) read_flags(&c->at), read_scales(c); // before the products and the dequantizing slow shared memory
+        load_form(c, params);
         issue_qk(c);
         issue_pv(c, any);
         if (!CAPS_IN_TURN) pass_turn(c->at.warp);
@@ -100,6 +101,7 @@ INLINE bool take_later_steps(Consumer *c, const Params *params) {
 INLINE void change_tiles(Consumer *c, const Arguments *a, bool has_output, Stored *stored) {
     const Params *params = &a->params;
     Softmax finished = c->rows;
+    load_form(c, params);
     issue_qk(c);
     issue_pv(c, has_output);
     pass_turn(c->at.warp);
@@ -140,6 +142,7 @@ INLINE bool stream_tiles(Consumer *c, const Arguments *a, bool *drains, Folds *f
     const Params *params = &a->params;
     if (*drains) {
         if (!begin_tile(c, params)) return false;
+        load_form(c, params);
         issue_qk(c);
         pass_turn(c->at.warp);
         prepare_scores(c, params);

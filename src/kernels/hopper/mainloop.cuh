@@ -11,7 +11,7 @@
 
 static_assert(HELD_K_STEPS == 0 || HELD_K_STEPS == K_STEPS, "Q is held whole or not at all");
 enum { MAY_REDO = LATE_GUARD && !BOUNDED }; // a step's scores, so its K and Q are kept for longer
-static_assert(!LATE_GUARD || !(GENERAL || FORMED), "the late guard cannot redo what a general variant adds to scores");
+static_assert(!LATE_GUARD || !GENERAL, "the late guard cannot redo what a general variant adds to scores");
 // A rescaling of the output hides under the next scores. In decoding, ptxas would then wait for those, dropout has no
 // registers to carry it there, and at head size 64 it costs 4%.
 enum { RESCALES_LATE = D > 64 && !DECODES && (int)KIND != DROPPED_KIND };
@@ -86,12 +86,23 @@ INLINE void take_bias(Consumer *c) {
     release(&TILES->bias_empty);
 }
 
+// A warp that issues products waits until most have run. So a form's terms start to load before that.
+INLINE void load_form(Consumer *c, const Params *params) {
+    if (FORMED) start_early(params, corner_at(params, &c->at), &c->early);
+}
+
+// What every step does to its products, however careful it is.
+INLINE void shape_products(Consumer *c, const Params *params) {
+    cap_products(params, c->s);
+    if (FORMED) finish_scores(params, corner_at(params, &c->at), &c->early, c->s, NULL);
+}
+
 INLINE void prepare_scores(Consumer *c, const Params *params) {
     c->visible = visible_bits(&params->problem, corner_at(params, &c->at), c->at.flags & STEP_EDGE);
     if (RARELY(c->at.flags & STEP_EDGE) && (GATHERS || (TAKES_PAGES && present(&params->problem.page_table))))
         UNROLLED_FOR (int r = 0; r < 2; r++) c->visible.line[r] &= ~my_positions(TILES->holes[c->at.k.stage]);
     if (BIASED) take_bias(c);
-    else start_early(params, corner_at(params, &c->at), &c->early);
+    else if (!FORMED) start_early(params, corner_at(params, &c->at), &c->early);
 }
 
 INLINE void release_operands(Consumer *c, bool first) {
@@ -109,7 +120,7 @@ INLINE void scale_products(Consumer *c) {
 
 INLINE void complete_scores(Consumer *c, const Params *params) {
     scale_products(c);
-    finish_scores(params, corner_at(params, &c->at), &c->early, c->s, NULL);
+    if (!FORMED) finish_scores(params, corner_at(params, &c->at), &c->early, c->s, NULL);
     if (c->at.flags & STEP_EDGE) replace_unset(c->s, c->visible, -INFINITY);
 }
 
@@ -165,6 +176,7 @@ INLINE void mend_weights(Consumer *c, const Params *params, float *added, float 
     float shift[2]; // one may have overflowed
     redo_scores(c);
     read_flags(&c->at), prepare_scores(c, params); // again, so that no step holds them for this
+    if (FORMED) load_form(c, params), shape_products(c, params);
     complete_scores(c, params);
     follow_maximum(&c->rows, c->s, unit_log2, false, shrink);
     c->unsettled = choose_shifts(&c->rows, c->s, &params->scoring, shift);
@@ -185,7 +197,7 @@ INLINE void later_softmax(Consumer *c, const Params *params, bool values) {
     bool shrinks = false, careful = !LATE_GUARD || c->unsettled, completes = careful || c->at.flags & STEP_EDGE;
     pin(c->s, SCORES);
     if (!MAY_REDO) release_operands(c, false);
-    cap_products(params, c->s);
+    shape_products(c, params);
     if (CAPS_IN_TURN) pass_turn(c->at.warp);
     fused_shifts(&c->rows, unit_log2, shift);
     if (!LATE_GUARD || RARELY(completes)) {
@@ -206,6 +218,8 @@ INLINE void later_softmax(Consumer *c, const Params *params, bool values) {
         else if (FP8 && !shrinks && !__any_sync(ALL_LANES, too_large)) shrink[0] = shrink[1] = 1;
         else if (!shrinks) mend_weights(c, params, added, shrink);
         UNROLLED_FOR (int r = 0; r < 2; r++) c->shrink[r] = shrink[r] * change_of_unit;
+        // Terms that rise along the walk would trip the guard at every step.
+        if (FORMED) c->unsettled |= __any_sync(ALL_LANES, fminf(shrink[0], shrink[1]) * (1 << RESCALE_THRESHOLD) < 1);
     }
     await_output(c, values); // outside the branch, as a whole warpgroup must wait together
     if (!RESCALES_LATE) rescale_output(c);

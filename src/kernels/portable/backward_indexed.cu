@@ -66,7 +66,7 @@ INLINE void train_tables(const Params *params, Corner at, const Early *early, Bi
     UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = products[i], ds[i] = dp[i];
     UNROLLED_FOR (int r = 0; r < 2; r++)
         if (!isfinite(lse[r])) visible.line[r] = 0;
-    make_new_gradients(params, at, early, visible, s, ds, lse, delta);
+    make_new_gradients(params, at, early, true, visible, s, ds, lse, delta);
     add_table_gradients(params, at, s, ds, add_one_by_one);
 }
 

@@ -23,7 +23,8 @@ INLINE void add_table_shares(const Rescue *r, Pair pair, RowRecord record) {
         if (lookup->gradient < 0) continue;
         uint32_t index;
         float share = gradient * run_program(score, score->partials[n], at, old_score, &index);
-        add_exactly(sum_of_entry(score, lookup, r->batch, pair.head, lookup_index(lookup, at, index)), share);
+        add_exactly(score->sums, sum_of_entry(score, lookup, r->batch, pair.head, lookup_index(lookup, at, index)),
+                    share);
     }
     __syncwarp();
 }

@@ -10,7 +10,7 @@ KERNEL __launch_bounds__(SUPPORT_THREADS) exa_stage_score(const __grid_constant_
     int64_t words = offsetof(Score, instructions) / 8 + job.score.instruction_count;
     await_previous_kernel();
     for (int64_t i = thread; i < words; i += threads) ((uint64_t *)job.to)[i] = ((const uint64_t *)&job.score)[i];
-    for (int64_t i = thread; i < job.score.sum_count * (int64_t)(sizeof(ExactSum) / 8); i += threads)
+    for (int64_t i = thread; i < groups_of_sums(job.score.sum_count) * (int64_t)(sizeof(ExactSums) / 8); i += threads)
         ((uint64_t *)job.score.sums)[i] = 0;
 }
 

@@ -157,7 +157,7 @@ INLINE void hand_over_empty(Producer *producer, bool ends) {
 // Trained models often give the first keys the highest scores. If their block comes first, the late guard seldom fires.
 // The other weights may then be tiny, and float16 would round them away.
 INLINE bool takes_lowest_first(Candidates blocks, Range seen_by_all) {
-    return LATE_GUARD && (int)TYPE == EXA_BFLOAT16 &&
+    return LATE_GUARD && !FORMED && (int)TYPE == EXA_BFLOAT16 &&
            covers(seen_by_all, block_of_candidate(blocks, blocks.count - 1) * TILE_KEYS, TILE_KEYS);
 }
 
