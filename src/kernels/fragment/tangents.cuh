@@ -37,10 +37,13 @@ INLINE void finish_score_tangents(const Params *params, Corner at, float *t, con
     if (present(&params->tangents.bias)) add_any_bias(&params->tangents.bias, at, t);
 }
 
-// A JVP's moved fragments add up to LSE'.
+// A JVP's moved fragments add up to LSE'. They count as the product will round them, so that the values' mean cancels.
 INLINE void add_to_lse_tangents(const float *moved, float *sums) {
     float added[2] = {0, 0};
-    UNROLLED_FOR (int i = 0; i < SCORES; i++) added[line_of(i)] += moved[i];
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) {
+        uint32_t pair = pack_pair(TYPE, moved[i & ~1], moved[i | 1]);
+        added[line_of(i)] += (int)TYPE == EXA_FLOAT32 ? moved[i] : half_of_pair(TYPE, pair, i % 2);
+    }
     sums[0] += added[0], sums[1] += added[1];
 }
 
