@@ -60,7 +60,7 @@ def latent(machine: Machine, is_sparse: bool = False) -> tuple[Call, Call]:
     (step, options), (tokens, keys, _, chosen) = step_of(machine), SHAPES[machine.device]
     pool, q = machine.normal(step.block_table.numel(), PAGE, 1, 576), machine.normal(tokens, 128, 576)
     rows, values, cache, plan = machine.normal(tokens, 1, 576), pool[..., :512], pool.squeeze(2), absorbed(step)
-    parts, new = (q[..., :512].contiguous(), q[..., 512:].contiguous()), (rows[:, 0, :512], rows[..., 512:])
+    parts, new = (q[..., :512].contiguous(), q[..., 384:].contiguous()[..., 128:]), (rows[:, 0, :512], rows[..., 512:])
     owner = SimpleNamespace(_k_scale=None)
     layer = (SparseLayer if is_sparse else LatentLayer)(0.08, 512, lambda rows: [rows])
     if isinstance(layer, SparseLayer):

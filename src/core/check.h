@@ -33,7 +33,7 @@ exa_status exa_check_tangents(Call *call, const exa_problem *problem, const exa_
 
 // Parts of exa_check_problem.
 exa_status exa_check_numbers(const exa_problem *problem, Problem *p);
-void exa_limit_keys(const exa_tensor *mask_or_bias, Problem *p);
+void exa_limit_keys(const exa_tensor *tensor, Problem *p);
 exa_status exa_check_block_mask(Call *call, const exa_block_mask *blocks, Problem *p);
 
 // `owner` has passed as `owner_role`, whose axes are (batch or pages, rows, heads, columns). `scales` starts at zero.

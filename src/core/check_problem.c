@@ -49,7 +49,7 @@ static const Field derivatives[] = {
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 _Static_assert(
-    COUNT(operands) + COUNT(options) + COUNT(derivatives) + 12 + 2 * EXA_MAX_SCORE_LOOKUPS <= PROBLEM_OPERANDS,
+    COUNT(operands) + COUNT(options) + COUNT(derivatives) + 12 + (size_t)2 * EXA_MAX_SCORE_LOOKUPS <= PROBLEM_OPERANDS,
     "also q, k, v, their scales and tails, the page table, the two of a block mask, the workspace and a score's");
 
 static exa_status check_fields(Call *call, const Field *fields, size_t count, const void *owner, Problem *p) {

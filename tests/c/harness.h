@@ -26,7 +26,7 @@ double uniform(double least, double most);
 static inline bool one_in(int64_t n) { return between(1, n) == 1; }
 #define ONE_OF(...) ((const int64_t[]){__VA_ARGS__}[between(0, (int64_t)COUNT(((const int64_t[]){__VA_ARGS__})) - 1)])
 
-// So many random cases, or a tenth of them if EXATTN_TEST_QUICK is set, as it is under an emulator.
+// So many random cases, or a tenth of them if EXATTN_TEST_QUICK is set, as it is under an emulator or a sanitizer.
 int count_cases(int full);
 
 // Ends the test as skipped if EXATTN_CPU names an instruction set that this CPU lacks. Returns whether the

@@ -151,6 +151,7 @@ def test_a_few_latent_heads_over_several_segments(backend):
         check(backend, BYTES_656.but(keys=40001, batch=1, only_on="cuda"))
 
 
+@pytest.mark.unguarded
 def test_a_vast_8_bit_latent_call_can_be_planned():
     q = torch.empty(1, 1, 32, 576, dtype=torch.bfloat16).expand(60000, -1, -1, -1)
     pool = torch.empty(9, 64, 1, 576, dtype=torch.float8_e4m3fn)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from engine_steps import RECORDS, REQUESTS, TOKENS, Case, Dense, Latent, replay, unroll
+from exattn._latent_queries import joined
 from exattn.vllm._step import Step
 
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
@@ -95,3 +96,10 @@ def test_the_records_hold_what_is_hard():
         assert any(len({pages[0] for *_, pages in step}) < len(step) for step in requests(name)), "a shared prefix"
     assert any(pages[0] == 0 for step in requests("windowed") for *_, pages in step), "a freed page"
     assert any(len(step) > 1 and 1 < max(step)[0] <= 4 for step in requests("plain")), "drafts"
+
+
+@pytest.mark.parametrize("rotary", [slice(128, 192), slice(3, 67), slice(128, 133), slice(0, 128, 2), slice(0, 0)])
+def test_a_query_is_joined_bit_for_bit_however_its_parts_lie(backend, rotary):
+    latent, rest = (torch.randint(-(2**15), 2**15, (3, 5, n), device=backend.device).short() for n in (512, 192))
+    parts = latent.transpose(0, 1), rest.transpose(0, 1)[..., rotary]
+    assert torch.equal(joined(*(x.view(torch.bfloat16) for x in parts)).view(torch.int16), torch.cat(parts, -1))

@@ -401,7 +401,7 @@ def test_a_plain_eager_call_skips_the_dispatcher(backend):
     with torch.autograd.profiler.profile() as profile:
         both_passes(exattn.attention, inputs)
     names = {event.name for event in profile.function_events}
-    assert "_AttentionBackward" in names
+    assert "ExattnBackward" in names
     assert not [name for name in names if name.startswith("exattn::")]
 
 

@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from torch import Tensor
 
 import exattn
+from exattn._latent_queries import joined
 from exattn.sglang import _refusals
 from exattn.sglang._layer import attend_to_cache, attend_to_new_tokens, cache_of
 from exattn.sglang._step import make_step
@@ -107,7 +108,7 @@ class Backend(AttentionBackend):
         tokens, heads = len(q), layer.tp_q_head_num
         q = q.reshape(tokens, heads, -1)
         if q_rope is not None:
-            q = torch.cat([q, q_rope.reshape(tokens, heads, -1)], -1)
+            q = joined(q, q_rope.reshape(tokens, heads, -1))
         if k is not None and k_rope is not None:
             k = torch.cat([k, k_rope.reshape(*k.shape[:2], -1)], -1)
         given = forward_batch._attn_output  # the next piece of a graph reads it

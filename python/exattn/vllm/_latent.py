@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import exattn
+from exattn._latent_queries import joined
 from exattn.vllm._caches import BlockScaledCache, LatentCache, Views, latent_cache
 from exattn.vllm._latent_step import LatentStep, Piece
 from exattn.vllm._step import first_rows
@@ -57,7 +58,7 @@ class LatentLayer:
     ) -> tuple[Tensor, None]:
         """Queries that have absorbed the keys' projection attend to the cache as it is."""
         if isinstance(q, tuple):
-            q = torch.cat(q, -1) if q[1].shape[-1] else q[0]
+            q = joined(*q)
         step, operands = attn_metadata.decode, self._cache(kv_c_and_k_pe_cache).operands(layer._k_scale)
         operands.update(cu_seqlens=step.query_start_loc, page_table=step.block_table, kv_lengths=step.seq_lens)
         return exattn.attention(q, **operands, **self.options, **self._visibility(attn_metadata)), None

@@ -41,13 +41,13 @@ portable_variant(backward_fused 128 general 64 64 160 WARPS=8 WARPS_ACROSS=2 RES
 
 # These stream their columns, and serve all that is left.
 foreach(type bf16 f16 f32)
-    portable_variant(forward 576 scored 64 64 64 ${gathers})
-    portable_variant(decode 576 scored 64 64 64 ${gathers})
-    portable_variant(decode 576 scored 64 64 64 ${indexes})
-    foreach(kind general scored) # it has no registers to spare
+    foreach(kind general scored)
+        portable_variant(forward 576 ${kind} 64 64 64 ${gathers})
+        portable_variant(decode 576 ${kind} 64 64 64 ${gathers})
+        portable_variant(decode 576 ${kind} 64 64 64 ${indexes})
         portable_variant(backward_indexed 576 ${kind} 128 128 96 ${indexes} WARPS=8 WARPS_ACROSS=2)
     endforeach()
-    foreach(kind scored hvp)
+    foreach(kind general scored hvp)
         portable_variant(backward_keys 576 ${kind} 64 64 64)
         portable_variant(backward_queries 576 ${kind} 64 64 64)
         portable_variant(bias_gradient 576 ${kind} 64 64 64)

@@ -70,7 +70,7 @@ def eager_attention(framework: Framework, problem: Problem) -> tuple[Tensor, ...
         problem["out_rest"] = torch.empty_like(problem["out"], dtype=torch.int8)
     results = _operators.forward(framework, problem, with_lse=True)
     problem.pop("row_max", None)
-    node: Any = nodes.Node  # no level of torch.func is open, which would take `attach`
+    node: Any = nodes.Exattn  # no level of torch.func is open, which would take `attach`
     parts = partial(_through_attention, framework), problem, trained, results[:2], None
     return (*node.apply(parts, *map(problem.get, trained)), *results[2:])
 

@@ -77,8 +77,11 @@ def primals_of(fields: Problem, moving: Collection[str]) -> Problem:
     return fields | {name: forward_ad.unpack_dual(fields[name], level=0).primal for name in moving}
 
 
-class Node(_SingleLevelFunction):
-    """PyTorch runs `forward` and `jvp` with differentiation off, also for outer levels. So neither computes a thing."""
+class Exattn(_SingleLevelFunction):
+    """The one node, whose name profiles and anomaly reports show.
+
+    PyTorch runs `forward` and `jvp` with differentiation off, also for outer levels. So neither computes a thing.
+    """
 
     @staticmethod
     def forward(ctx: Any, parts: tuple[Rule, Problem, Collection[str], Any, Any], *inputs: object) -> Any:
@@ -109,7 +112,7 @@ def attach(
     rule: Rule, saved: Problem, inputs: Problem, results: Sequence[Tensor], tangents: Sequence[Tensor] | None = None
 ) -> Any:
     """Gives `results`, which now depend on `inputs`. If any of those has a tangent, `tangents` are the results'."""
-    node: Any = Node
+    node: Any = Exattn
     with enable_single_level_autograd_function():
         parts = rule, saved, tuple(inputs), tuple(results), tangents and tuple(tangents)
         return node.apply(parts, *inputs.values())
