@@ -86,7 +86,9 @@ static bool widens_values_once(const Params *params, const Variant *variant) {
 
 static exa_status plan_forward(Plan *plan, const Gpu *gpu, Arena *arena) {
     Params *params = &plan->params;
-    const Variant *tiled = exa_choose_variant(params, FORWARD_PASS, gpu->family, gpu);
+    // Only the portable kernels apply a score function over any cache, and so with the same bits over all.
+    bool is_portable = params->problem.score && params->problem.batch_invariant;
+    const Variant *tiled = is_portable ? NULL : exa_choose_variant(params, FORWARD_PASS, gpu->family, gpu);
     if (!exa_can_decode(params, plan->family, gpu) || (params->problem.score && !tiled)) plan->family = PORTABLE_FAMILY;
     if (exa_plan_short(params, plan->family, gpu, &plan->short_sequences)) return EXA_OK;
     if (!tiled) tiled = exa_choose_variant(params, FORWARD_PASS, plan->family, gpu);

@@ -122,6 +122,51 @@ def test_a_key_that_the_function_hides_may_hold_anything(backend, function):
     checking.compare(score_cases.run(call, function), expected)
 
 
+def faint(t, s, b, h, i, j):
+    """It keeps -inf, and is interpreted."""
+    return s * (1 + torch.sigmoid(t.normal("row", 2, 400)[h, i] * t.normal("key", 400)[j])).detach() + distance_of(
+        t, h, i, j
+    )
+
+
+def rising(t, s, b, h, i, j):
+    """Its LSE is too coarse for the backward pass."""
+    return s + 4.0 * j + t.normal("key", 400)[j]
+
+
+def distance_of(t, h, i, j):
+    return t.normal("distance", 2, 800)[h, i - j + 400]
+
+
+@pytest.mark.parametrize("function", [faint, rising])
+def test_a_key_that_the_bias_hides_may_hold_anything(backend, function):
+    call = cases.build(Scored(40, keys=200, batch=1, bias="11qk"), backend.dtypes[0], backend.device)
+    call.options["bias"][..., 100::3] = -INF
+    expected = score_cases.expect(call, function)
+    call.k[:, 100::3] = torch.nan
+    checking.compare(score_cases.run(call, function), expected)
+
+
+def test_a_term_that_the_function_hides_may_hold_anything(backend):
+    q, k, v = checking.normal(backend, backend.dtypes[0], *[(1, 200, 2, 64)] * 3)
+    terms, found = torch.randn(200, device=backend.device), []
+    for hidden in (0.0, torch.nan):
+        table = terms.masked_fill(torch.arange(200, device=backend.device) >= 150, hidden).requires_grad_()
+        out = exattn.attention(q, k, v, score=lambda s, b, h, i, j, t=table: torch.where(i - j >= 50, s + t[j], -INF))
+        found.append(torch.autograd.grad(out, table, v)[0])
+    torch.testing.assert_close(*found, rtol=0.02, atol=0.02 * found[0].abs().max().item())
+
+
+@pytest.mark.parametrize("function", BOTH_PATHS)
+def test_batch_invariance_holds_over_any_pages(backend, function):
+    q, k, v = checking.normal(backend, backend.dtypes[-1], *[(1, 192, 2, 128)] * 3)
+    options = {"score": bound_to(function, Tensors(backend.device, trained=False)), "batch_invariant": True}
+    whole, lengths = exattn.attention(q, k, v, **options), torch.tensor([192], device=backend.device)
+    for page in (1, 16):
+        pools, table = (x.view(-1, page, 2, 128) for x in (k, v)), torch.arange(192 // page, device=backend.device)
+        assert torch.equal(exattn.attention(q, *pools, page_table=table[None], kv_lengths=lengths, **options), whole)
+
+
 @pytest.mark.parametrize("curve", [lambda s: s, torch.tanh], ids=["fused", "interpreted"])
 def test_a_nan_in_a_table_reaches_the_rows_that_see_it(backend, curve):
     q, k, v = checking.normal(backend, backend.dtypes[0], *[(1, 200, 2, 64)] * 3)

@@ -11,8 +11,7 @@ typedef void AddTile(const Params *params, Corner tile, Loads *loads, float *sum
 
 INLINE void add_visible(const Params *params, Corner at, const Early *early, Bits visible, const float *ds,
                         float *sums) {
-    if (RARELY(may_be_lost(ds, SCORES))) hide_by_terms(params, at, early, &visible);
-    __syncwarp();
+    hide_if_lost(params, at, early, ds, &visible);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) sums[i] += is_set(visible, i) ? ds[i] : 0;
 }
 

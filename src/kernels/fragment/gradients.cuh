@@ -117,16 +117,17 @@ INLINE void hide_where_infinite(const float *scores, Bits *visible) {
         if (scores[i] == -INFINITY) visible->line[line_of(i)] &= ~(1U << bit_of(i));
 }
 
-// Adding -inf hides even a NaN. For gradients that have no rescue.
-INLINE void hide_by_terms(const Params *params, Corner at, const Early *early, Bits *visible) {
+// For results that have no rescue. Where `x` is not finite, it hides what a bias or a fast form hides, which they do
+// whatever the score is. An interpreted function says so itself.
+INLINE bool hide_if_lost(const Params *params, Corner at, const Early *early, const float *x, Bits *visible) {
+    if (!RARELY(__any_sync(ALL_LANES, may_be_lost(x, SCORES))) || (has_function(params) && !has_form(params)))
+        return false;
     float added[SCORES] = {0};
-    if (has_function(params) && !has_form(params)) return;
     if (GENERAL && present(&params->problem.bias)) add_bias(params, at, early, added);
-    if (has_form(params)) {
-        FormTerms terms;
-        load_terms(params, at, &terms), apply_form(params, at, terms, added);
-    }
+    __syncwarp();
+    if (has_form(params)) interpret(params, at, params->function.value, added, NO_SECOND, NULL);
     hide_where_infinite(added, visible);
+    return true;
 }
 
 // Leaves dS in `dp`.

@@ -17,6 +17,7 @@ INLINE void count_tile(const Params *params, Corner tile, Loads *loads, float *t
     multiply_score_tile(params, tile, loads, s, NULL);
     cap_products(params, s);
     finish_scores(params, at, &early, s, NULL);
+    if (has_form(params)) hide_if_lost(params, at, &early, s, &visible);
     replace_unset(s, visible, -INFINITY);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
         float before = top[r], added = 0;

@@ -88,6 +88,10 @@ INLINE void add_alibi(const View *alibi, Corner at, float *s) {
     }
 }
 
+// A bias of -inf replaces even a NaN. Other kernels leave that to the rescue, which these results lack.
+enum { REPLACES_BY_BIAS = SCORED && (int)PASS >= BACKWARD_INDEXED_PASS };
+INLINE float with_bias(float score, float bias) { return REPLACES_BY_BIAS && bias == -INFINITY ? bias : score + bias; }
+
 // Both, where each position has a key of its own.
 INLINE void move_picked_scores(const Problem *p, Corner at, float *s) {
     if ((!present(&p->alibi) && !present(&p->bias)) || at.sequence->keys == 0) return;
@@ -100,7 +104,8 @@ INLINE void move_picked_scores(const Problem *p, Corner at, float *s) {
             moved[i] = fmaf(-load_float(&p->alibi, index_of(&p->alibi, at.batch, head, 0, 0)),
                             fabsf((float)((int64_t)at.sequence->offset + row - key)), moved[i]);
         if (present(&p->bias))
-            moved[i] += load_float(&p->bias, index_of(&p->bias, at.batch, head, at.sequence->q_start + row, key));
+            moved[i] = with_bias(
+                moved[i], load_float(&p->bias, index_of(&p->bias, at.batch, head, at.sequence->q_start + row, key)));
     }
     __syncwarp();
     UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = moved[i];
@@ -124,7 +129,11 @@ INLINE void move_scores(const Params *params, Corner at, const Early *early, flo
     }
     if (INDEXED) return move_picked_scores(p, at, s);
     if (present(&p->alibi)) add_alibi(&p->alibi, at, s);
-    if (present(&p->bias)) add_bias(params, at, early, s);
+    if (!present(&p->bias)) return;
+    if (!REPLACES_BY_BIAS) return add_bias(params, at, early, s);
+    float bias[SCORES] = {0};
+    add_bias(params, at, early, bias);
+    UNROLLED_FOR (int i = 0; i < SCORES; i++) s[i] = with_bias(s[i], bias[i]);
 }
 
 INLINE bool has_function(const Params *params) { return FORMED || (SCORED && params->problem.score); }

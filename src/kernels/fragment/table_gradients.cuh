@@ -46,7 +46,7 @@ INLINE void make_new_gradients(const Params *params, Corner at, const Early *ear
     subtract_shifts(params, at, early, weights);
     recompute_weights(params, weights, lse);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= weights[i] * undo_gain;
-    if (RARELY(__any_sync(ALL_LANES, may_be_lost(dp, SCORES)))) hide_by_terms(params, at, early, &visible), edge = true;
+    edge |= hide_if_lost(params, at, early, dp, &visible);
     if (edge) replace_unset(dp, visible, 0);
 }
 
