@@ -50,9 +50,11 @@ INLINE Floats sum_each(Floats vectors[LANES]) {
     return vectors[0];
 }
 
-// A register tile has LANES scores. `type` and `rows` are constants wherever this is inlined.
+INLINE int32_t keys_per_patch(int32_t rows) { return LANES / (rows == 3 ? STRIP_REGISTER_ROWS : rows); }
+
+// A register tile has up to LANES scores. `type` and `rows` are constants wherever this is inlined.
 INLINE void dot_patches(const Strip *s, int32_t type, int64_t row, int32_t rows) {
-    const int32_t keys = LANES / rows;
+    const int32_t keys = keys_per_patch(rows);
     const int64_t columns = s->columns, bytes = type_bytes(type);
     for (int64_t first = 0; first < s->count; first += keys) {
         fetch_rows(s->queue, s->queue->per_register_tile);
@@ -102,7 +104,7 @@ INLINE void sum_register_tile(const Strip *s, int32_t type, int64_t row, int32_t
 }
 
 INLINE int32_t sum_register_vectors(int32_t rows) {
-    return rows == STRIP_REGISTER_ROWS ? (int32_t)REGISTER_VECTORS : STRIP_REGISTER_VECTORS;
+    return rows >= 3 ? (int32_t)REGISTER_VECTORS : STRIP_REGISTER_VECTORS;
 }
 
 INLINE void sum_patches(const Strip *s, int32_t type, int64_t row, int32_t rows) {
@@ -127,8 +129,9 @@ INLINE void multiply_strip_as(const Strip *s, StripProduct product, int32_t type
     int32_t row = 0;
     for (; row + STRIP_REGISTER_ROWS <= s->row_count; row += STRIP_REGISTER_ROWS)
         multiply_rows(s, product, type, row, STRIP_REGISTER_ROWS);
-    if (s->row_count & 2) multiply_rows(s, product, type, row, 2);
-    if (s->row_count & 1) multiply_rows(s, product, type, s->row_count - 1, 1);
+    UNROLLED for (int32_t rows = 1; rows < STRIP_REGISTER_ROWS; rows++) {
+        if (s->row_count - row == rows) multiply_rows(s, product, type, row, rows);
+    }
 }
 
 // The strip and its queue are copied, so that no store can be thought to change them.
@@ -145,9 +148,9 @@ static __attribute__((noinline)) void multiply_narrow(const Strip *strip, StripP
 // The rows to fetch with each register tile, so that a strip's product fetches about as many as it reads.
 static int32_t rows_per_register_tile(StripProduct product, int32_t rows, int32_t columns) {
     int32_t patches = 0;
-    for (int32_t size = STRIP_REGISTER_ROWS; size > 0; rows %= size, size /= 2) {
+    for (int32_t size = STRIP_REGISTER_ROWS; size > 0; rows %= size, size = rows) {
         int32_t across = (int32_t)ceil_div(columns, (int64_t)sum_register_vectors(size) * LANES);
-        patches += rows / size * (product == DOT_KEYS ? STRIP_KEYS * size / LANES : across);
+        patches += rows / size * (product == DOT_KEYS ? STRIP_KEYS / keys_per_patch(size) : across);
     }
     return (int32_t)ceil_div(STRIP_KEYS, max32(patches, 1));
 }
