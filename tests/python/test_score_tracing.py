@@ -314,6 +314,13 @@ def test_refusals_name_the_cause(function, error, words):
 
 
 @pytest.mark.unguarded
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_is_refused():
+    with pytest.raises(NotImplementedError, match=r"use torch\.export"):
+        torch.jit.trace(lambda q: exattn.attention(q, q, q, score=lambda s, *_: s.tanh()), torch.zeros(1, 64, 2, 8))
+
+
+@pytest.mark.unguarded
 def test_writes_in_place_and_numbers_that_change_under_the_compiler():
     scores, step = torch.randn(SIZES[:3]), torch.tensor(0.25)
 

@@ -278,6 +278,14 @@ def test_a_tangent_of_what_a_score_function_captures_is_refused(backend):
             differentiate(attend, x[:, :, 0, 0].clone())
 
 
+@pytest.mark.parametrize("name", ["scale", "softcap", "dropout"])
+@pytest.mark.parametrize("differentiate", [with_duals, with_jvp])
+def test_a_tangent_of_a_number_is_refused(backend, differentiate, name):
+    (x,) = normal(backend, torch.float32, SHAPE)
+    with pytest.raises(TypeError, match=f"{name} must be a number, not Tensor"):
+        differentiate(lambda number: exattn.attention(x, x, x, **{name: number}), torch.tensor(0.25))
+
+
 @pytest.mark.parametrize(
     ("word", "differentiate"),
     [

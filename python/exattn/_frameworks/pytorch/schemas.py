@@ -45,6 +45,7 @@ APPENDED = ("k", "v", "k_cache", "v_cache", "slots", "cos", "sin", "positions", 
 CACHED = ("k_cache", "v_cache", "k_scale", "v_scale")  # those that may be written
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 _NUMBERS, _FLAGS = fields_of("integer", "number"), (*fields_of("flag"), "return_max")
+_FLOATS = fields_of("number")
 
 
 def _declaration(name: str) -> str:
@@ -82,6 +83,9 @@ ops = torch.ops.exattn
 
 
 def as_arguments(problem: Problem, names: Sequence[str] = FORWARD) -> list[Any]:
+    for name in _FLOATS:
+        if isinstance(problem.get(name), torch.Tensor):  # the dispatcher would take its value and drop its tangent
+            raise TypeError(f"{name} must be a number, not Tensor")
     problem = problem | {name: plain_number(problem[name]) for name in _NUMBERS if name in problem}
     seed = problem.get("seed")
     if seed is not None:
