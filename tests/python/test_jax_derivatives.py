@@ -19,7 +19,7 @@ jnp, P = jax.numpy, jax.sharding.PartitionSpec
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device, pytest.mark.usefixtures("devices")]
 
 # These programs are small, and would take far longer to optimize than to run.
-jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False})
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def inner(left, right):

@@ -203,5 +203,6 @@ def test_an_overlay_that_torch_compile_hides_is_honoured():
         arguments = config, torch.empty(1, KEYS, 8), None, None, positions
         return masking_utils.create_sliding_window_causal_mask(*arguments, block_sequence_ids=blocks) | False
 
-    ours, theirs = (transformers.MistralConfig(sliding_window=2, attn_implementation=x) for x in ("exattn", "sdpa"))
+    config_type = transformers.MistralModel.config_class  # a mask is boolean only if a loaded model takes it so
+    ours, theirs = (config_type(sliding_window=2, attn_implementation=x) for x in ("exattn", "sdpa"))
     assert torch.equal(torch.compile(make, backend="eager", fullgraph=True)(ours), make(theirs))
