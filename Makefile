@@ -40,7 +40,7 @@ test: package test-c
 	$(run) -m pytest $(WORKERS) $(ARGS)
 
 test-c: library
-	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
 test-engines: test-vllm test-sglang
 
