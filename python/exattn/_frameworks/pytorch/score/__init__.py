@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from exattn._frameworks.pytorch.score.plan import steps_and_tables
@@ -52,7 +53,7 @@ def lower(
     """The steps, as (operation, a, b, c, the constant's bits) for each, and the tables."""
     if not callable(function):
         raise TypeError(f"score must be a function of (score, batch, head, query, key), not {type(function).__name__}")
-    if torch.jit.is_tracing():  # it would keep the tables of the example's sizes
+    if not is_dynamo_compiling() and _is_tracing():  # it would keep the tables of the example's sizes
         raise NotImplementedError("score does not work under torch.jit.trace; use torch.export or torch.compile")
     if batch <= 0 or heads <= 0 or queries <= 0 or keys <= 0:
         function = _unchanged  # there is no score, and its tensors may be empty
