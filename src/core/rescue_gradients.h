@@ -28,40 +28,47 @@ SHARED RowRecord record_row(const Rescue *r, int32_t head, int32_t row) {
     return record;
 }
 
-// What multiplies the pair's row of d_out in dV, or else its key in dQ and its query in dK, but for the scale.
-// `counts` tells whether the row sees the key.
-SHARED double share_of_pair(const Rescue *r, Pair pair, RowRecord record, bool of_values, bool *counts) {
-    const Problem *p = r->p;
-    float slope, score = score_of(r, pair, &slope);
-    float weight = weight_under(record.lse, score), kept = dropout_factor(r, pair);
-    *counts = is_still_seen(r, pair, score);
-    if (of_values) return weight * kept;
-    double product = dot_own_rows(query_row(r, &p->d_out, pair.head, pair.row), key_row(r, true, pair), r->value_size,
-                                  is_seen(pair));
-    return (double)weight * slope * (product * kept - record.delta);
+typedef enum { IN_DQ, IN_DK, IN_DV } WhichGradient;
+
+// The pair's key in dQ, its query in dK, and its row of d_out in dV.
+SHARED TensorRow summand_of(const Rescue *r, Pair pair, WhichGradient to) {
+    if (to == IN_DQ) return key_row(r, false, pair);
+    return query_row(r, to == IN_DV ? &r->p->d_out : &r->p->q, pair.head, pair.row);
 }
 
-SHARED void rescue_query(const Rescue *r, int32_t head, int32_t row) {
+// Adds each member's pair so many times, but for the scale. Tangents have the same walks, and one of these of their
+// own.
+typedef void AddPair(const Rescue *r, Pair pair, RowRecord record, WhichGradient to, int32_t times, Slice *slice);
+
+SHARED void add_gradient(const Rescue *r, Pair pair, RowRecord record, WhichGradient to, int32_t times, Slice *slice) {
+    float slope, score = score_of(r, pair, &slope);
+    float weight = weight_under(record.lse, score), kept = dropout_factor(r, pair);
+    double share = weight * kept;
+    if (to != IN_DV) {
+        double product = dot_own_rows(summand_of(r, pair, IN_DV), key_row(r, true, pair), r->value_size, is_seen(pair));
+        share = (double)weight * slope * (product * kept - record.delta);
+    }
+    add_own_rows(slice, summand_of(r, pair, to), times * share, is_still_seen(r, pair, score));
+}
+
+// Also leaves the row's record for the keys.
+SHARED void sum_query_again(const Rescue *r, int32_t head, int32_t row, RowRecord record, AddPair add_pair) {
     const Problem *p = r->p;
-    RowRecord record = record_row(r, head, row);
     first_record(p, r->s, r->batch, head)[row] = record;
     TensorRow dq = query_row(r, &p->dq, head, row);
     Range keys = walk_of_row(r, row);
     Slice slice;
     ROLLED_FOR (int32_t column = 0; column < r->key_size && !is_spoiled(record); column += SLICE_COLUMNS) {
         if (!open_slice(&slice, dq, column, r->key_size)) continue;
-        ROLLED_FOR (int32_t first = keys.begin; first < keys.end; first += WARP_LANES) {
-            Pair pair = pair_in_walk(r, head, row, first + warp_lane());
-            bool counts;
-            double share = share_of_pair(r, pair, record, false, &counts);
-            add_own_rows(&slice, key_row(r, false, pair), share, counts);
-        }
+        ROLLED_FOR (int32_t first = keys.begin; first < keys.end; first += WARP_LANES)
+            add_pair(r, pair_in_walk(r, head, row, first + warp_lane()), record, IN_DQ, 1, &slice);
         close_slice(&slice, dq, NULL, p->scale);
     }
 }
 
 // Adds the rows that are spoiled, or else the others. Returns false as soon as all that is lost is explained.
-SHARED bool add_rows_of_key(const Rescue *r, int32_t kv_head, int32_t key, bool of_values, bool spoiled, Slice *slice) {
+SHARED bool add_rows_of_key(const Rescue *r, int32_t kv_head, int32_t key, WhichGradient to, bool spoiled,
+                            AddPair add_pair, Slice *slice) {
     const Problem *p = r->p;
     Range one = {key, key + 1}, rows = rows_of_any(r->s, one);
     int32_t group = p->heads / p->kv_heads;
@@ -73,16 +80,14 @@ SHARED bool add_rows_of_key(const Rescue *r, int32_t kv_head, int32_t key, bool 
             if (is_seen(pair) && times < 0) times = times_picked(p, r->batch, kv_head, r->s->q_start + row, key);
             if (times == 0) pair.place.batch = -1;
             if (!votes(is_seen(pair))) continue;
-            bool counts;
-            double share = share_of_pair(r, pair, record, of_values, &counts);
-            add_own_rows(slice, query_row(r, of_values ? &p->d_out : &p->q, head, row), times * share, counts);
+            add_pair(r, pair, record, to, times, slice);
             if (spoiled && open_question(slice) < 0) return false;
         }
     }
     return true;
 }
 
-SHARED void rescue_key(const Rescue *r, int32_t kv_head, int32_t key) {
+SHARED void sum_key_again(const Rescue *r, int32_t kv_head, int32_t key, AddPair add_pair) {
     const Problem *p = r->p;
     Slice slice;
     ROLLED_FOR (int32_t of_values = 0; of_values < 2; of_values++) {
@@ -91,10 +96,16 @@ SHARED void rescue_key(const Rescue *r, int32_t kv_head, int32_t key) {
         ROLLED_FOR (int32_t column = 0; column < size; column += SLICE_COLUMNS) {
             bool is_open = open_slice(&slice, gradient, column, size);
             ROLLED_FOR (int32_t spoiled = 1; spoiled >= 0 && is_open; spoiled--)
-                is_open = add_rows_of_key(r, kv_head, key, of_values, spoiled, &slice);
+                is_open = add_rows_of_key(r, kv_head, key, of_values ? IN_DV : IN_DK, spoiled, add_pair, &slice);
             if (is_open) close_slice(&slice, gradient, NULL, of_values ? 1 : p->scale);
         }
     }
 }
+
+SHARED void rescue_query(const Rescue *r, int32_t head, int32_t row) {
+    sum_query_again(r, head, row, record_row(r, head, row), add_gradient);
+}
+
+SHARED void rescue_key(const Rescue *r, int32_t kv_head, int32_t key) { sum_key_again(r, kv_head, key, add_gradient); }
 
 #endif

@@ -128,85 +128,33 @@ SHARED float lse_tangent_of(const Rescue *r, int32_t head, int32_t row) {
     return number_in(query_row(r, &r->p->tangents->lse, head, row), 0);
 }
 
-// The tangents of a pair's weight and of its score's gradient, and that gradient itself.
-typedef struct {
-    double weight_tangent, gradient_tangent, gradient;
-} PairTangent;
-
-// The last two are left at 0 for dV.
-SHARED PairTangent tangent_of_pair(const Rescue *r, Pair pair, RowRecord record, bool of_values) {
+// `moved` is the tangent of the score's gradient or, in dV, of the weight.
+SHARED void add_tangent(const Rescue *r, Pair pair, RowRecord record, WhichGradient to, int32_t times, Slice *slice) {
     const Problem *p = r->p;
+    const Tangents *t = p->tangents;
     float slope, weight = weight_under(record.lse, score_of(r, pair, &slope));
     double centred = score_tangent_of(r, pair) - (is_seen(pair) ? lse_tangent_of(r, pair.head, pair.row) : 0);
-    PairTangent found = {weight * centred, 0, 0};
-    if (of_values) return found;
-    found.gradient = weight * (dot_of_pair(r, pair, &p->d_out, &p->v, r->value_size) - record.delta);
-    double moved = dot_of_pair(r, pair, &p->d_out, &p->tangents->v, r->value_size) -
-                   delta_tangent_of(r, pair.head, pair.row, is_seen(pair));
-    found.gradient_tangent = found.gradient * centred + weight * moved;
-    return found;
+    double gradient = 0, moved = weight * centred;
+    if (to != IN_DV) {
+        gradient = weight * (dot_of_pair(r, pair, &p->d_out, &p->v, r->value_size) - record.delta);
+        moved = gradient * centred + weight * (dot_of_pair(r, pair, &p->d_out, &t->v, r->value_size) -
+                                               delta_tangent_of(r, pair.head, pair.row, is_seen(pair)));
+    }
+    TensorRow tangent = to == IN_DQ ? row_of_key(r, &t->k, pair) : query_row(r, &t->q, pair.head, pair.row);
+    add_own_rows(slice, summand_of(r, pair, to), times * moved, is_seen(pair));
+    add_own_rows(slice, tangent, times * gradient, is_seen(pair) && to != IN_DV && present(tangent.view));
 }
 
 // A row whose own tangents are not finite is recorded as spoiled.
 SHARED void rescue_query_tangent(const Rescue *r, int32_t head, int32_t row) {
-    const Problem *p = r->p;
-    const View *tangents = &p->tangents->k;
     RowRecord record = record_row(r, head, row);
     double own = delta_tangent_of(r, head, row, warp_lane() == 0) + lse_tangent_of(r, head, row);
     if (votes(!isfinite(own)) && !isinf(record.lse.log_sum)) record.delta = NAN;
-    first_record(p, r->s, r->batch, head)[row] = record;
-    TensorRow dq = query_row(r, &p->dq, head, row);
-    Range keys = walk_of_row(r, row);
-    Slice slice;
-    ROLLED_FOR (int32_t column = 0; column < r->key_size && !is_spoiled(record); column += SLICE_COLUMNS) {
-        if (!open_slice(&slice, dq, column, r->key_size)) continue;
-        ROLLED_FOR (int32_t first = keys.begin; first < keys.end; first += WARP_LANES) {
-            Pair pair = pair_at(r, head, row, first + warp_lane());
-            PairTangent found = tangent_of_pair(r, pair, record, false);
-            add_own_rows(&slice, row_of_key(r, &p->k, pair), found.gradient_tangent, is_seen(pair));
-            add_own_rows(&slice, row_of_key(r, tangents, pair), found.gradient, is_seen(pair) && present(tangents));
-        }
-        close_slice(&slice, dq, NULL, p->scale);
-    }
-}
-
-// As add_rows_of_key.
-SHARED bool add_tangents_of_key(const Rescue *r, int32_t kv_head, int32_t key, bool of_values, bool spoiled,
-                                Slice *slice) {
-    const Problem *p = r->p;
-    const View *tangents = &p->tangents->q;
-    Range one = {key, key + 1}, rows = rows_of_any(r->s, one);
-    int32_t group = p->heads / p->kv_heads;
-    ROLLED_FOR (int32_t first = rows.begin; first < rows.end; first += WARP_LANES) {
-        int32_t row = first + warp_lane();
-        ROLLED_FOR (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-            RowRecord record = first_record(p, r->s, r->batch, head)[min32(row, rows.end - 1)];
-            Pair pair = pair_at(r, head, is_spoiled(record) == spoiled ? row : r->s->queries, key);
-            if (!votes(is_seen(pair))) continue;
-            PairTangent found = tangent_of_pair(r, pair, record, of_values);
-            add_own_rows(slice, query_row(r, of_values ? &p->d_out : &p->q, head, row),
-                         of_values ? found.weight_tangent : found.gradient_tangent, is_seen(pair));
-            add_own_rows(slice, query_row(r, tangents, head, row), found.gradient,
-                         is_seen(pair) && !of_values && present(tangents));
-            if (spoiled && open_question(slice) < 0) return false;
-        }
-    }
-    return true;
+    sum_query_again(r, head, row, record, add_tangent);
 }
 
 SHARED void rescue_key_tangent(const Rescue *r, int32_t kv_head, int32_t key) {
-    const Problem *p = r->p;
-    Slice slice;
-    ROLLED_FOR (int32_t of_values = 0; of_values < 2; of_values++) {
-        TensorRow gradient = tensor_row(of_values ? &p->dv : &p->dk, r->batch, kv_head, r->s->k_start + key);
-        int32_t size = of_values ? r->value_size : r->key_size;
-        ROLLED_FOR (int32_t column = 0; column < size; column += SLICE_COLUMNS) {
-            bool is_open = open_slice(&slice, gradient, column, size);
-            ROLLED_FOR (int32_t spoiled = 1; spoiled >= 0 && is_open; spoiled--)
-                is_open = add_tangents_of_key(r, kv_head, key, of_values, spoiled, &slice);
-            if (is_open) close_slice(&slice, gradient, NULL, of_values ? 1 : p->scale);
-        }
-    }
+    sum_key_again(r, kv_head, key, add_tangent);
 }
 
 #endif
