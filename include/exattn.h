@@ -10,7 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define EXA_VERSION "0.1.0"
+#define EXA_VERSION "0.2.0"
 #define EXA_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -153,7 +153,7 @@ typedef struct exa_problem {
 
     int32_t layout;           // an exa_layout
     int32_t causal;           // a row sees no key to the right of its position
-    int32_t nondeterministic; // allows gradients whose last bits differ between runs; no kernel uses that yet
+    int32_t nondeterministic; // allows a faster backward pass on a GPU, whose last bits differ between runs
     int32_t has_scale;        // these three say that a zero below means zero, not the default
     int32_t has_window;
     int32_t has_offset;
