@@ -5,6 +5,9 @@
 
 #include <stdlib.h>
 
+typedef double Number;
+#include "vectors.h"
+
 enum { OUT, LSE, DQ, DK, DV, D_BIAS, D_SINKS };
 
 // One head of one sequence, with its keys, values and their gradients as dense rows.
@@ -67,16 +70,6 @@ static void scatter(const Head *h, const exa_tensor *t, int64_t head, Rows rows,
     for (int64_t n = 0; n < rows.count * columns; n++)
         add(t, laid_out(h->scene->problem.layout, h->batch, rows.start + n / columns, head, n % columns), numbers[n]);
     free(numbers);
-}
-
-static double dot(const double *a, const double *b, int64_t count) {
-    double sum = 0;
-    for (int64_t c = 0; c < count; c++) sum += a[c] * b[c];
-    return sum;
-}
-
-static void add_scaled(double *to, double factor, const double *from, int64_t count) {
-    for (int64_t c = 0; c < count; c++) to[c] += factor * from[c];
 }
 
 static bool is_visible(const Head *h, int64_t i, int64_t j) {

@@ -7,6 +7,7 @@
 #include <string.h>
 
 typedef double complex Number;
+#include "vectors.h"
 
 // One head of one sequence, with its keys, values and their gradients as dense rows.
 typedef struct {
@@ -52,16 +53,6 @@ static void scatter(const Head *h, int32_t result, int64_t head, Rows rows, Numb
         add_result(h, result, laid_out(h->scene->problem.layout, h->batch, rows.start + n / columns, head, n % columns),
                    numbers[n]);
     free(numbers);
-}
-
-static Number dot(const Number *a, const Number *b, int64_t count) {
-    Number sum = 0;
-    for (int64_t c = 0; c < count; c++) sum += a[c] * b[c];
-    return sum;
-}
-
-static void add_scaled(Number *to, Number factor, const Number *from, int64_t count) {
-    for (int64_t c = 0; c < count; c++) to[c] += factor * from[c];
 }
 
 static double scale_of(const Scene *s) {
