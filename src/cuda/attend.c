@@ -115,7 +115,7 @@ static exa_status launch_preprocess(Stream stream, const Params *params) {
                                                  : PREPROCESS;
     // Each warp takes as long to find its rows as to read a few, so CTAs are small where there are enough of them.
     int64_t ctas = (int64_t)params->row_blocks.row_blocks_per_head * p->heads + 1;
-    int32_t threads = SUPPORT_THREADS;
+    int32_t threads = min32(SUPPORT_THREADS, 4 * params->row_blocks.rows); // eight lanes take two rows
     while (threads > 64 && ctas * threads >= (int64_t)PREPROCESSING_THREADS * stream.gpu->sms) threads /= 2;
     return exa_launch_support_of(stream, fill, ctas, threads, params);
 }

@@ -130,6 +130,8 @@ static void plan_bias_gradient(Plan *plan, const Gpu *gpu, Arena *arena) {
 
 static void plan_sweeps(Plan *plan, const Gpu *gpu, Arena *arena) {
     const Params *params = &plan->params;
+    // Some calls have Hopper's sweeps above LARGEST_HEAD too.
+    if (exa_choose_variant(params, BACKWARD_KEYS_PASS, gpu->family, gpu)) plan->family = gpu->family;
     const Variant *only = exa_choose_variant(
         params, is_jvp(&params->problem) ? BACKWARD_QUERIES_PASS : BACKWARD_FUSED_PASS, plan->family, gpu);
     for (int i = 0; i < (only ? 1 : 2); i++) {

@@ -76,8 +76,8 @@ static double count_operations(const Problem *p, const Variant *variant, int32_t
     bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
     if (pass == DECODE_LATENT_PASS || pass == DECODE_LATENT_THIN_PASS)
         return 2.0 * (MLA_KEYS + WIDEST_VALUES) * tile_rows;
-    if (variant->head_size > LARGEST_HEAD) // both warpgroups compute the scores
-        return 2.0 * (2 * variant->head_size + WIDEST_VALUES) * tile_rows;
+    if (variant->head_size > LARGEST_HEAD) // S and dP are computed again for the second half of a result's columns
+        return 2.0 * (makes_dk_and_dv ? 6 : makes_dq ? 5 : 3) * WIDEST_VALUES * tile_rows;
     int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));
     return 2.0 * (columns + makes_dq * variant->head_size) * tile_rows;
 }
@@ -104,6 +104,7 @@ static void count_sweep(Account *account, const Plan *plan, const Sweep *sweep, 
                            .cache_bytes = (double)gpu->l2_bytes / L2_COPIES};
     if (variant->pass == BACKWARD_FUSED_PASS && p->max_keys > variant->tile_keys)
         traversal.sum_bytes = group * columns_of_sums(variant) * sizeof(float);
+    if (order->tiles_keys && variant->head_size == WIDEST_VALUES) traversal.load_bytes *= 2; // for each half
     if (variant->pass == BACKWARD_QUERIES_PASS)
         traversal.loads_again = true, traversal.tile_bytes = group * account->query_bytes;
     exa_count_traversal(account, &traversal);

@@ -10,7 +10,7 @@ enum {
     HOPPER_SHARED_BYTES = 227 * 1024,
     BIAS_TILE = 64,
     SHORT_ROWS = 64,    // the most queries and keys that the short kernels take
-    LARGEST_HEAD = 256, // of the Hopper kernels, but for a few forward ones
+    LARGEST_HEAD = 256, // of the Hopper kernels, but for a few
     MLA_KEYS = 576,
     WIDEST_VALUES = 512,        // of those
     LARGEST_TANGENT_HEAD = 128, // of the Hopper kernels

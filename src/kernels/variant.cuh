@@ -23,7 +23,7 @@ enum {
     GATHERS = (int)ADDRESSING >= BY_GATHER && !THIN, // into shared memory
     FP8 = (int)CONVERSION >= FP8_SCORES,
     WIDENS = (int)CONVERSION == FP8_CONVERSION, // its values
-    HALVES = D > LARGEST_HEAD, // two warpgroups have the same lines, and each sums half of the values' columns
+    HALVES = D > LARGEST_HEAD, // two warpgroups have the same lines, and each sums half of a result's columns
 };
 
 enum { TAKES_PAGES = (int)PASS == FORWARD_PASS && (int)ADDRESSING == BY_TMA && D % BOX_COLUMNS == 0 && !BIASED };

@@ -74,6 +74,9 @@ endforeach()
 
 # Both warpgroups compute the same scores. Q leaves room for two buffers each of so many keys and values.
 variant(forward 512 plain 64 32)
+# Two steps' rows fit only if half of each tile that stays lies in registers alone.
+variant(backward_keys 512 plain 32 64 Q_STAGES=2 K_STAGES=1 PING_PONG=0 HELD_K_STEPS=16)
+variant(backward_queries 512 plain 64 32 PING_PONG=0 HELD_K_STEPS=16)
 
 # The same tiles. A step's bias takes the registers that Q had.
 foreach(kind general scored)

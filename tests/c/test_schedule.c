@@ -183,7 +183,7 @@ static void test_drawn_calls(void) {
         EXPECT_OK(exa_check_problem(&(Call){.operands = operands}, &scene.problem, gradients, &p));
         p.batch_invariant = one_in(4);
         if (one_in(4)) spoil_lengths();
-        p.head_size = p.value_size = (int32_t)ONE_OF(64, 128, 256); // no kernel runs, so no tensor is read
+        p.head_size = p.value_size = (int32_t)ONE_OF(64, 128, 256, 512); // no kernel runs, so no tensor is read
         test_call(one_in(4) ? PORTABLE_FAMILY : HOPPER_FAMILY, (int32_t)ONE_OF(3, 20, 132));
         splits += plan.sweeps[0].partials.count > 0, copies += plan.params.dq_copies.count > 0;
         packs += plan.sweeps[0].schedule.order.pack > 1, streams += plan.params.stream_k.splits;

@@ -48,7 +48,7 @@ def test_they_are_reported_where_they_are_checked(backend, guards, monkeypatch, 
 @pytest.mark.only_on("cuda")
 @pytest.mark.parametrize(("name", "values"), HOSTILE, ids=str)
 def test_they_reach_nothing_outside_the_tensors(backend, guards, reports, name, values):
-    for size in (64, 128, 256):
+    for size in (64, 128, 256, 512):
         call = hostile_call(backend, guards, name, values, size)
         results = run(call)
         guards.check()

@@ -39,7 +39,7 @@ def test_values_with_a_mean_behind_a_sink(backend, seed):
     compare(run(call), expect(call), label)
 
 
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
 @pytest.mark.parametrize("queries", [8, 200])
 def test_tied_scores_over_values_with_a_large_mean(backend, dtype, size, queries):
     q, k, v = normal(backend, dtype, (1, queries, 2, size), *[(1, 300, 2, size)] * 2)

@@ -18,7 +18,7 @@ REPEATED = [
     SMALL.but(batch=2, **OPTIONS, buffers="float32"),
     *(
         Case(3000, size=size, heads=8, kv_heads=2, causal=causal, buffers="float32", only_on="cuda")
-        for size in (64, 128, 256)
+        for size in (64, 128, 256, 512)
         for causal in (False, True)
     ),
     Case(2048, 128, 128, batch=100, heads=1, only_on="cuda"),

@@ -2,11 +2,12 @@
 // on the same 64 keys: the first recomputes the weights and owns dV, the second computes dP and owns dK.
 //
 // Warp 0, the producer, keeps K and V and streams Q and dO past them (see key_tiles.cuh). In each step, a warp of the
-// first warpgroup hands what it made of the weights to its twin in the second (slopes_full).
+// first warpgroup hands what it made of the weights to its twin in the second (see twins.cuh).
 // Loads arrive on k_full, v_full and rows_full. The main loop runs `step`, or for the gradients' tangents
 // `move_values` and `move_keys`.
 #include "kernels/fragment/tangents.cuh"
 #include "kernels/hopper/key_tiles.cuh"
+#include "kernels/hopper/twins.cuh"
 
 static_assert(!FUSED && WARPGROUPS == 2 && TILE_KEYS == 64, "the warpgroups share their keys");
 static_assert(GENERAL || !MAY_DROP, "both warpgroups need the survivors, which only a general variant draws early");
@@ -14,27 +15,11 @@ static_assert(Q_STAGES == 2, "a step's rows arrive only when the slopes of two s
 
 typedef struct {
     KeyTiles tiles;
-    float4 slopes[2][4][SCORES / 4][32]; // what dP - delta is multiplied by, on its way from warp to warp
-    Barrier slopes_full[2][4];
+    Mailbox slopes; // what dP - delta is multiplied by
 } Shared;
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "shared memory");
 
 #define OWN ((Shared *)shared_memory)
-
-INLINE void send(const Cursor *at, const float *x) {
-    UNROLLED_FOR (int i = 0; i < SCORES; i += 4)
-        OWN->slopes[at->step % 2][at->warp][i / 4][lane()] = make_float4(x[i], x[i + 1], x[i + 2], x[i + 3]);
-    __syncwarp();
-    release(&OWN->slopes_full[at->step % 2][at->warp]);
-}
-
-INLINE void receive(const Cursor *at, float *x) {
-    barrier_wait(&OWN->slopes_full[at->step % 2][at->warp % 4], at->step / 2 & 1);
-    UNROLLED_FOR (int i = 0; i < SCORES; i += 4) {
-        float4 four = OWN->slopes[at->step % 2][at->warp % 4][i / 4][lane()];
-        x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
-    }
-}
 
 INLINE void send_slopes(const Params *params, const Cursor *at, Early *early, Bits visible, float *s) {
     const float *lse = TILES->statistics[at->rows.stage][0];
@@ -42,13 +27,13 @@ INLINE void send_slopes(const Params *params, const Cursor *at, Early *early, Bi
     UNROLLED_FOR (int i = 0; i < SCORES; i++) slopes[i] = 1;
     start_gradients(params, corner_at(at), early, s, lse);
     weigh_gradients(params, corner_at(at), early, at->flags & STEP_EDGE, visible, s, slopes, lse);
-    send(at, slopes);
+    send(&OWN->slopes, at->warp, at->step, slopes);
 }
 
 INLINE void receive_slopes(const Params *params, const Cursor *at, const Early *early, float *dp) {
     float slopes[SCORES];
     subtract_delta(params, early, dp, TILES->statistics[at->rows.stage][1]);
-    receive(at, slopes);
+    receive(&OWN->slopes, at->warp, at->step, slopes);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) dp[i] *= slopes[i];
 }
 
@@ -59,7 +44,7 @@ INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t 
     // 1. S' = K Q', or dP' = V dO'.
     await_rows(at);
     mma_fence();
-    issue_scores(x, k_steps_of(!owns_dk), owns_dk ? TILES->v : TILES->k[0], 0, matrices, HELD_K_STEPS,
+    issue_scores(x, k_steps_of(!owns_dk) << HALVES, owns_dk ? TILES->v : TILES->k[0], 0, matrices, HELD_K_STEPS,
                  TILES->rows[at->rows.stage][owns_dk]);
     read_flags(at);
     Bits visible = visible_bits(&params->problem, corner_at(at), !owns_dk && at->flags & STEP_EDGE);
@@ -75,7 +60,8 @@ INLINE void step(const Params *params, Cursor *at, bool owns_dk, const uint32_t 
 
     // 3. dV += P' dO, or dK += dS' Q.
     mma_fence();
-    issue_weighted_sum(sums, 16 * k_steps_of(owns_dk), packed, TILES->rows[at->rows.stage][!owns_dk], add);
+    issue_weighted_sum(sums, 16 * k_steps_of(owns_dk), packed,
+                       TILES->rows[at->rows.stage][!owns_dk] + half_of(at->work_tile) * QUERY_TILE_BYTES / 2, add);
     mma_commit();
     MMA_WAIT(0);
     pin(sums, 8 * k_steps_of(owns_dk));
@@ -107,7 +93,7 @@ INLINE void move_values(const Params *params, Cursor *at, float *dv, bool add) {
     mma_fence();
     issue_weighted_sum(dv, D, moved, TILES->rows[at->rows.stage][D_OUT_TILE], add);
     mma_commit();
-    send(at, s);
+    send(&OWN->slopes, at->warp, at->step, s);
     MMA_WAIT(0);
     pin(dv, D / 2);
     release_rows(at);
@@ -129,7 +115,7 @@ INLINE void move_keys(const Params *params, Cursor *at, float *dk, bool add) {
     if (at->flags & STEP_LAST) release(&TILES->k_empty[0]), release(&TILES->v_empty);
     subtract_delta(params, NULL, base, statistics + TILE_QUERIES);
     subtract_delta(params, NULL, moved, statistics + 3 * TILE_QUERIES);
-    receive(at, pairs);
+    receive(&OWN->slopes, at->warp, at->step, pairs);
     UNROLLED_FOR (int i = 0; i < SCORES; i++) {
         float weight = half_of_pair(TYPE, bits_of(pairs[i]), false);
         moved[i] = fmaf(base[i], half_of_pair(TYPE, bits_of(pairs[i]), true), moved[i] * weight), base[i] *= weight;
@@ -139,13 +125,23 @@ INLINE void move_keys(const Params *params, Cursor *at, float *dk, bool add) {
     at->step++;
 }
 
+// The first columns of K, or of V.
+INLINE void hold_matrices(const Problem *p, const Cursor *at, bool owns_dk, uint32_t *matrices) {
+    int line = 16 * at->warp % TILE_KEYS;
+    if (HELD_BOXES)
+        load_held_boxes(matrices, owns_dk ? &p->v : &p->k, warp_slab(tile_slab(work_tile_at(at)), line),
+                        owns_dk ? p->value_size : p->head_size);
+    else
+        UNROLLED_FOR (int k = 0; k < HELD_K_STEPS; k++)
+            load_tile_matrix(matrices + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, line, k);
+}
+
 INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
     for (Cursor at = {warp}; await_work_tile(&at); at.work_tile++) {
-        float sums[D / 2];
-        float4 earlier[D / 8];
+        float sums[D / 2 >> HALVES];
+        float4 earlier[D / 8 >> HALVES];
         uint32_t matrices[4 * HELD_K_STEPS + 1];
-        UNROLLED_FOR (int k = 0; k < HELD_K_STEPS; k++)
-            load_tile_matrix(matrices + 4 * k, owns_dk ? TILES->v : TILES->k[0], TILE_KEYS, 16 * warp % TILE_KEYS, k);
+        hold_matrices(&a->params.problem, &at, owns_dk, matrices);
         WALK_IN_SEGMENTS(!TANGENT ? step(&a->params, &at, owns_dk, matrices, sums, add)
                                   : (owns_dk ? move_keys : move_values)(&a->params, &at, sums, add),
                          at.flags & STEP_LAST, fold_sums(earlier, resumes, sums, 8 * k_steps_of(owns_dk)));
@@ -159,10 +155,7 @@ INLINE void consume(const Arguments *a, int warp, bool owns_dk) {
 
 KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Arguments a) {
     int warp = uniform(threadIdx.x / 32);
-    if (threadIdx.x == 0) {
-        init_barriers(OWN->slopes_full[0], 4, 1), init_barriers(OWN->slopes_full[1], 4, 1);
-        init_key_tiles();
-    }
+    if (threadIdx.x == 0) init_mailbox(&OWN->slopes), init_key_tiles();
     __syncthreads();
     if (warp < 4) {
         GIVE_UP_REGISTERS(PRODUCER_REGISTERS);
@@ -170,7 +163,7 @@ KERNEL __launch_bounds__(THREADS, 1) KERNEL_NAME(const __grid_constant__ Argumen
     } else {
         TAKE_REGISTERS(CONSUMER_REGISTERS);
         // Different products need a copy of the code for each warpgroup.
-        if ((int)VALUES == D && !TANGENT) consume(&a, warp - 4, warp >= 8);
+        if (!VALUE_SIZE && !TANGENT) consume(&a, warp - 4, warp >= 8);
         else if (warp >= 8) consume(&a, warp - 4, true);
         else consume(&a, warp - 4, false);
     }

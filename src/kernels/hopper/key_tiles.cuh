@@ -12,8 +12,8 @@ typedef struct {
     Queues queues;
     Barrier k_full[K_STAGES], k_empty[K_STAGES], v_full, v_empty, rows_full[Q_STAGES], rows_empty[Q_STAGES];
     __align__(16) float statistics[Q_STAGES][2 + 2 * TANGENT][TILE_QUERIES];
-    __align__(1024) char k[K_STAGES][PRIMAL_OFFSET + KEY_TILE_BYTES];
-    char v[PRIMAL_OFFSET + VALUE_TILE_BYTES];
+    __align__(1024) char k[K_STAGES][PRIMAL_OFFSET + KEY_TILE_BYTES - HELD_BYTES];
+    char v[PRIMAL_OFFSET + (VALUE_TILE_BYTES << HALVES) - HELD_BYTES];
     char rows[Q_STAGES][D_OUT_TILE + 1]
              [QUERY_TILE_BYTES]; // Q and dO, or after a work tile's last step the staging for dK and dV
 } KeyTiles;
@@ -43,7 +43,8 @@ INLINE void hand_over_staging(Producer *producer) {
 INLINE void load_values(const Arguments *a, const Producer *producer, const WorkTile *work_tile) {
     await_empty(&TILES->v_empty, ~producer->work_tiles & 1);
     if (!elected()) return;
-    barrier_expect(&TILES->v_full, load_key_tile(TILES->v, VALUE_BOXES, &a->v, tile_slab(work_tile), &TILES->v_full));
+    barrier_expect(&TILES->v_full,
+                   load_key_tile(TILES->v, VALUE_BOXES << HALVES, &a->v, tile_slab(work_tile), &TILES->v_full));
 }
 
 INLINE void load_step(const Arguments *a, Producer *producer, const WorkTile *work_tile, QueryBlock block,
@@ -69,7 +70,7 @@ INLINE void load_step(const Arguments *a, Producer *producer, const WorkTile *wo
     if (elected()) {
         int bytes = load_tile(TILES->rows[stage][0], TILE_QUERIES, BOXES, &a->q, slab, full);
         bytes += load_tangent(TILES->rows[stage][1], TILE_QUERIES, &a->q, slab, full);
-        bytes += load_tile(TILES->rows[stage][D_OUT_TILE], TILE_QUERIES, VALUE_BOXES, &a->d_out, slab, full);
+        bytes += load_tile(TILES->rows[stage][D_OUT_TILE], TILE_QUERIES, VALUE_BOXES << HALVES, &a->d_out, slab, full);
         const RowBlocks *all = &a->params.row_blocks;
         UNROLLED_FOR (int i = 0; i <= TANGENT; i++)
             load_bytes(shared_address(TILES->statistics[stage][2 * i]),
@@ -104,6 +105,10 @@ INLINE void produce_tile(const Arguments *a, Producer *producer, const WorkTile 
     }
 }
 
+// One gradient of head size 512 would fill both warpgroups' registers. So each claim makes two work tiles, which sum a
+// half of the columns each.
+INLINE int half_of(uint32_t work_tile) { return HALVES ? work_tile % 2 : 0; }
+
 INLINE void produce(const Arguments *a) {
     Producer producer = {{0, 1}, 0, 0};
     await_previous_kernel();
@@ -112,8 +117,14 @@ INLINE void produce(const Arguments *a) {
         // Even the first work tile is claimed: a CTA that has not started must not hold one that others wait for.
         uint32_t stage = producer.work_tiles % K_STAGES, queue = 0, claim;
         WorkTile *work_tile = &TILES->queues.work_tiles[producer.work_tiles % QUEUE];
-        bool exists = take_claim(&a->params.schedule, &queue, &claim);
-        if (exists) describe_tile(&a->params, TILING, claim, work_tile), record_split(&a->params, work_tile);
+        bool repeats = half_of(producer.work_tiles),
+             exists = repeats || take_claim(&a->params.schedule, &queue, &claim);
+        if (repeats) {
+            if (lane() == 0) *work_tile = work_tile[-1];
+            __syncwarp();
+        } else if (exists) {
+            describe_tile(&a->params, TILING, claim, work_tile), record_split(&a->params, work_tile);
+        }
         if (elected()) {
             if (exists) prefetch_tile(&a->k, tile_slab(work_tile)), prefetch_tile(&a->v, tile_slab(work_tile));
             else work_tile->batch = -1;
@@ -164,7 +175,8 @@ INLINE void await_rows(const Cursor *at) { barrier_wait(&TILES->rows_full[at->ro
 INLINE void release_rows(Cursor *at) { release(&TILES->rows_empty[at->rows.stage]), advance(&at->rows, Q_STAGES); }
 INLINE void read_flags(Cursor *at) { at->flags = uniform(step_at(at->step)->flags); }
 
-INLINE int k_steps_of(bool keys) { return keys ? (int)K_STEPS : VALUE_K_STEPS; }
+// Of a warpgroup's dK or dV.
+INLINE int k_steps_of(bool keys) { return keys ? K_STEPS >> HALVES : VALUE_K_STEPS; }
 
 // Stores dK or dV through the staging that follows a work tile's last step.
 INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, const float *sums, int boxes_before) {
@@ -175,6 +187,7 @@ INLINE void store_gradient(const Arguments *a, const Cursor *at, bool of_keys, c
     Slab slab = warp_slab(tile_slab(work_tile_at(at)), line);
     Destination to = destination_of_warp(&a->params, work_tile_at(at), line, of_keys ? 0 : p->head_size,
                                          of_keys ? &p->dk : &p->dv, slab);
-    store_rows(of_keys ? &a->dk : &a->dv, to, of_keys ? p->head_size : p->value_size, slab, sums, k_steps_of(of_keys),
-               factor, TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
+    store_rows(of_keys ? &a->dk : &a->dv, to, of_keys ? p->head_size : p->value_size, slab,
+               half_of(at->work_tile) * VALUE_BOXES, sums, k_steps_of(of_keys), factor,
+               TILES->rows[at->rows.stage][0] + at->warp * STAGING_BYTES, boxes_before);
 }

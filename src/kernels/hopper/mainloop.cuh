@@ -61,7 +61,6 @@ INLINE void issue_qk(Consumer *c) {
     take_turn(c->at.warp);
     mma_fence();
     int first = first_line_of(c->at.warp) / 64 * 64;
-    if (HALVES) first = opaque(first); // or all of Q's many descriptors are held in registers
     issue_scores(c->s, K_STEPS, TILES->q[c->at.q.stage], first, c->q, HELD_K_STEPS, TILES->k[c->at.k.stage]);
 }
 

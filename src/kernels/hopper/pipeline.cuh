@@ -16,10 +16,10 @@ enum {
     // A CTA's warps are the producer's warpgroup, the consumers, and those that gather or dequantize.
     LOADER_WARPS = GATHERS || WIDENS ? 4 * (3 - WARPGROUPS) : 0,
     THREADS = 32 * (4 + CONSUMER_WARPS + LOADER_WARPS),
-    PRODUCER_REGISTERS = WARPGROUPS == 1     ? 56
-                         : WARPGROUPS == 3   ? 32
-                         : DECODES || HALVES ? 40
-                                             : 24,
+    PRODUCER_REGISTERS = WARPGROUPS == 1                    ? 56
+                         : WARPGROUPS == 3                  ? 32
+                         : DECODES || (HALVES && !BACKWARD) ? 40
+                                                            : 24,
     LOADER_REGISTERS = WIDENS            ? 40
                        : WARPGROUPS == 1 ? 112
                        : MLA             ? 88

@@ -30,7 +30,7 @@ typedef struct {
     HeadRow fragments[PACKS ? QUEUE : 1][TILE_QUERIES / FRAGMENT_LINES]; // where those of each work tile lie
     __align__(8) Place pages[2][TAKES_PAGES ? TILE_KEYS / 8 + 1 : 1];    // of the boxes of K and V being issued
     __align__(16) uint32_t holes[K_STAGES][TILE_KEYS / 32]; // a bit for each missing page's key, and hidden pick
-    __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES];
+    __align__(1024) char q[Q_STAGES][KEPT_TILES][QUERY_TILE_BYTES - HELD_BYTES];
     char k[K_STAGES + BIASED * 2 * TILE_QUERIES * TILE_KEYS / KEY_STAGE_BYTES][KEY_STAGE_BYTES]; // and then the bias
     char v[V_STAGES][MLA ? HANDOVER_BYTES / V_STAGES : (1 + HALVES + TANGENT) * VALUE_TILE_BYTES];
 } QueryTiles;

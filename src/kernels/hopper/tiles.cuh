@@ -15,6 +15,8 @@ enum {
 enum { PRIMAL_OFFSET = TANGENT * KEY_TILE_BYTES, D_OUT_TILE = 1 + TANGENT };
 // Of the tile that gives a fragment its lines.
 enum { HEIGHT = KEYS_DOWN ? TILE_KEYS : TILE_QUERIES };
+// Its first boxes, if only registers have room for them.
+enum { HELD_BOXES = HALVES && BACKWARD ? HELD_K_STEPS / 4 : 0, HELD_BYTES = HELD_BOXES * HEIGHT * ROW_BYTES };
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -29,10 +31,11 @@ INLINE const CUtensorMap *map_of_box(const InputMap *input, int box) {
 }
 
 // Fills so many `rows` of a tile. Returns the bytes that the barrier must expect.
-INLINE int load_rows(void *to, int tile_rows, int rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
+INLINE int load_rows(void *to, int tile_rows, int rows, Range boxes, const InputMap *input, Slab slab,
+                     Barrier *barrier) {
     int row_bytes = 0;
-    UNROLLED_FOR (int box = 0; box < boxes; box++) {
-        uint32_t room = shared_address(to) + box * tile_rows * ROW_BYTES;
+    UNROLLED_FOR (int box = boxes.begin; box < boxes.end; box++) {
+        uint32_t room = shared_address(to) + (box - boxes.begin) * tile_rows * ROW_BYTES;
         bool exists = has_box(&input->map, slab, box);
         if (exists) load_box(room, map_of_box(input, box), slab, box, barrier);
         else load_bytes(room, empty_box, rows * ROW_BYTES, barrier);
@@ -42,7 +45,7 @@ INLINE int load_rows(void *to, int tile_rows, int rows, int boxes, const InputMa
 }
 
 INLINE int load_tile(void *to, int tile_rows, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
-    return load_rows(to, tile_rows, tile_rows, boxes, input, slab, barrier);
+    return load_rows(to, tile_rows, tile_rows, Range{0, boxes}, input, slab, barrier);
 }
 
 // An absent tangent is zeros.
@@ -57,7 +60,8 @@ INLINE int load_tangent(void *to, int tile_rows, const InputMap *input, Slab sla
 
 // Of K or V, with its tangent.
 INLINE int load_key_tile(char *to, int boxes, const InputMap *input, Slab slab, Barrier *barrier) {
-    int bytes = load_tile(to + PRIMAL_OFFSET, TILE_KEYS, boxes, input, slab, barrier);
+    Range kept = {KEYS_DOWN ? HELD_BOXES : 0, boxes};
+    int bytes = load_rows(to + PRIMAL_OFFSET, TILE_KEYS, TILE_KEYS, kept, input, slab, barrier);
     return bytes + load_tangent(to, TILE_KEYS, input, slab, barrier);
 }
 
@@ -75,15 +79,27 @@ INLINE void load_tile_matrix(uint32_t *matrix, const void *tile, int tile_rows, 
     load_matrix(matrix, matrix_address(shared_address(tile) + (k / 4 * tile_rows + row) * ROW_BYTES, k % 4));
 }
 
+// Likewise all matrices of the held boxes, from a warp's rows of a tensor. What lies outside it is zero.
+INLINE void load_held_boxes(uint32_t *matrices, const View *view, Slab rows, int columns) {
+    UNROLLED_FOR (int r = 0; r < 2; r++) {
+        int line = first_line() + 8 * r, real = line < rows.rows ? columns : 0;
+        Address row = (Address)view->data + 2 * index_of(view, rows.batch, rows.head, rows.token + line, 0) +
+                      2 * first_position();
+        UNROLLED_FOR (int i = 0; i < 8 * HELD_BOXES; i++)
+            matrices[2 * i + r] = load_element(row + 16 * i, 4, 8 * i < real);
+    }
+}
+
 // s = (64 rows of `lines`, from `first`) x `positions`', over `depth` k-steps. The first `held` come from registers.
 INLINE void issue_scores(float *s, int depth, const void *lines, int first, const uint32_t *matrices, int held,
                          const void *positions) {
+    if (HALVES) first = opaque(first); // or all of their many descriptors are held in registers
     uint64_t a = descriptor(shared_address(lines) + first * ROW_BYTES, 16),
              b = descriptor(shared_address(positions), 16);
     UNROLLED_FOR (int k = 0; k < depth; k++) {
         uint64_t right = b + (k / 4 * WIDTH * ROW_BYTES + k % 4 * 32) / 16;
         if (k < held) mma_registers_nt(WIDTH, s, matrices + 4 * k, right, k > 0);
-        else mma_shared_nt(WIDTH, s, a + (k / 4 * HEIGHT * ROW_BYTES + k % 4 * 32) / 16, right, k > 0);
+        else mma_shared_nt(WIDTH, s, a + ((k / 4 - HELD_BOXES) * HEIGHT * ROW_BYTES + k % 4 * 32) / 16, right, k > 0);
     }
     mma_commit();
 }
@@ -170,10 +186,10 @@ INLINE void store_staged_rows(const TensorMap *map, Slab slab, int first_box, co
     }
 }
 
-INLINE void store_rows(const TensorMap *map, Destination to, int columns, Slab slab, const float *x, int k_steps,
-                       const float *factor, void *staging, int boxes_before) {
-    if (RARELY(uniform(to.is_float32))) store_float32_rows(to, slab.rows, columns, 0, x, k_steps, factor);
-    else store_staged_rows(map, slab, 0, x, k_steps, factor, staging, boxes_before);
+INLINE void store_rows(const TensorMap *map, Destination to, int columns, Slab slab, int first_box, const float *x,
+                       int k_steps, const float *factor, void *staging, int boxes_before) {
+    if (RARELY(uniform(to.is_float32))) store_float32_rows(to, slab.rows, columns, first_box, x, k_steps, factor);
+    else store_staged_rows(map, slab, first_box, x, k_steps, factor, staging, boxes_before);
 }
 
 INLINE void await_staging_idle(void) {

@@ -108,6 +108,7 @@ INLINE void mma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" :
 #define WGMMA_SHARED_32(t) WGMMA(32, 16, add, "%17, %18, p, 1, 1, %19, %19", FROM_SHARED(t))
 #define WGMMA_SHARED_64(t) WGMMA(64, 32, add, "%33, %34, p, 1, 1, %35, %35", FROM_SHARED(t))
 #define WGMMA_SHARED_128(t) WGMMA(128, 64, add, "%65, %66, p, 1, 1, %67, %67", FROM_SHARED(t))
+#define WGMMA_REGISTERS_32(t) WGMMA(32, 16, add, "{%17, %18, %19, %20}, %21, p, 1, 1, %22", FROM_REGISTERS(t))
 #define WGMMA_REGISTERS_64(t) WGMMA(64, 32, add, "{%33, %34, %35, %36}, %37, p, 1, 1, %38", FROM_REGISTERS(t))
 #define WGMMA_REGISTERS_80(t) WGMMA(80, 40, add, "{%41, %42, %43, %44}, %45, p, 1, 1, %46", FROM_REGISTERS(t))
 #define WGMMA_REGISTERS_96(t) WGMMA(96, 48, add, "{%49, %50, %51, %52}, %53, p, 1, 1, %54", FROM_REGISTERS(t))
@@ -131,6 +132,7 @@ INLINE void mma_shared_nt(int n, float *d, uint64_t a, uint64_t b, bool add) {
 
 INLINE void mma_registers_nt(int n, float *d, const uint32_t *a, uint64_t b, bool add) {
     if (FP8) WGMMA_E4M3_REGISTERS_128;
+    else if (n == 32) WGMMA_REGISTERS_32(0);
     else if (n == 64) WGMMA_REGISTERS_64(0);
     else WGMMA_REGISTERS_128(0);
 }

@@ -91,7 +91,7 @@ INLINE void load_queries(const Arguments *a, Producer *producer, const WorkTile 
         ROLLED_FOR (int line = 0; line < TILE_QUERIES; line += lines_in_box(a))
             UNROLLED_FOR (int i = 0; i < KEPT_TILES; i += D_OUT_TILE)
                 bytes += load_rows(TILES->q[producer->q.stage][i] + line * ROW_BYTES, TILE_QUERIES, lines_in_box(a),
-                                   i ? (int)VALUE_BOXES : BOXES, i ? &a->d_out : &a->q,
+                                   Range{HELD_BOXES, i ? VALUE_BOXES << HALVES : BOXES}, i ? &a->d_out : &a->q,
                                    box_at(a, producer->work_tiles, line), full);
         barrier_expect(full, bytes);
     }

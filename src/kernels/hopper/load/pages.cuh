@@ -21,7 +21,7 @@ INLINE void load_any_boxes(char *to, int boxes, const InputMap *input, const Ste
     ROLLED_FOR (int first = 0; first < TILE_KEYS; places++, first += rows) {
         Slab slab = {places->batch, step->slab.head, places->row,
                      places->batch < 0 ? 0 : min(step->slab.rows - first, rows)};
-        load_rows(to + first * ROW_BYTES, TILE_KEYS, rows, boxes, input, slab, full);
+        load_rows(to + first * ROW_BYTES, TILE_KEYS, rows, Range{0, boxes}, input, slab, full);
     }
 }
 
