@@ -73,6 +73,7 @@ static exa_status check_key_block(const exa_problem *problem, Problem *p) {
 
 exa_status exa_check_numbers(const exa_problem *problem, Problem *p) {
     p->batch_invariant = problem->batch_invariant;
+    p->nondeterministic = problem->nondeterministic && !problem->batch_invariant;
     TRY(check_scores(problem, p));
     TRY(check_window(problem, p));
     TRY(check_positions(problem, p));

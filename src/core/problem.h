@@ -50,7 +50,8 @@ typedef struct {
     bool backward, packed, has_offset, batch_invariant;
     bool shares_bounds;  // the caller gave no cu_seqlens_k
     bool aligns_by_keys; // positions matter, and only kv_lengths says where they are
-    Report *report;      // on a GPU, if the call has lists, indices or a block mask
+    bool nondeterministic;
+    Report *report; // on a GPU, if the call has lists, indices or a block mask
 
     float scale, softcap;
     int32_t offset;

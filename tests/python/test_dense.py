@@ -65,10 +65,32 @@ LARGE = [
 ] + [
     Case(70, 40000, 128, batch=1, causal=True, only_on="cuda"),
     Case(40000, 70, 128, batch=1, only_on="cuda"),
-    Case(2048, size=128, heads=8, kv_heads=2, causal=True, deterministic=False, only_on="cuda"),
     Case(33, size=16, batch=40, heads=8, kv_heads=2, causal=True),
-    Case(300, heads=4, kv_heads=2, causal=True, deterministic=False),
 ]
+
+# A kernel sums half of the columns at a time, and holds the first 256 of a tile in registers alone.
+WIDE = [
+    case.but(size=size, value_size=value_size, only_on="cuda")
+    for size, value_size in ((512, 512), (264, 120), (200, 392))
+    for case in (
+        Case(97, 161, batch=1, layout="bhsd", d_lse=True),
+        Case(130, batch=9, heads=8, kv_heads=4, causal=True, spread=6.0),
+        Case(packed=(130, 0, 1, 257, 33), spare=3, window=(90, 20), sinks=True),
+        Case(2500, 70, batch=1, heads=1),
+        Case(40, 2500, batch=1, heads=1, causal=True, buffers="float32"),
+    )
+]
+
+UNORDERED = [
+    case.but(size=size, deterministic=False, only_on="cuda")
+    for size in (64, 80, 128)
+    for case in (
+        Case(2048, heads=8, kv_heads=2, causal=True),
+        Case(100, 5000, batch=1, heads=1, buffers="float32"),
+        Case(packed=(900, 0, 130, 1300), heads=4, window=(500, 20), dropout=0.1),
+        Case(600, 1500, batch=1, mask="qk", tiled=True, key_range="random"),
+    )
+] + [Case(300, heads=4, kv_heads=2, causal=True, deterministic=False)]
 
 # Kernels that multiply only some columns of their last box, or fewer for values than for keys.
 BETWEEN = [
@@ -87,7 +109,7 @@ def test_lengths(backend, dtype, case):
     check_case(backend, dtype, case)
 
 
-@pytest.mark.cases(SIZES + BETWEEN)
+@pytest.mark.cases(SIZES + BETWEEN + WIDE)
 def test_head_sizes(backend, dtype, case):
     check_case(backend, dtype, case)
 
@@ -104,6 +126,11 @@ def test_scales(backend, dtype, case):
 
 @pytest.mark.cases(MEMORY)
 def test_layouts_strides_and_buffers(backend, dtype, case):
+    check_case(backend, dtype, case)
+
+
+@pytest.mark.cases(UNORDERED)
+def test_sums_of_dq_in_any_order(backend, dtype, case):
     check_case(backend, dtype, case)
 
 

@@ -256,15 +256,14 @@ def test_both_sides_of_a_window_and_the_cap_take_effect(backend, interface):
         assert_as_exact(ours, partial(plain, window=(16, 5), softcap=2.0), inputs, backward=False)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("interface", [flash_attn, flash_attn_3], ids=["2", "3"])
-def test_deterministic_reaches_the_backward_pass(monkeypatch, interface, deterministic):
+def test_the_originals_default_does_not_give_up_the_same_bits(monkeypatch, interface):
     seen, attend = [], _native.attend
     monkeypatch.setattr(_native, "attend", lambda handle, *rest: (seen.append(rest[0]), attend(handle, *rest)))
     q, offsets = torch.randn(1, 9, 2, 16, requires_grad=True), torch.tensor([0, 9])
-    interface.flash_attn_func(q, q, q, deterministic=deterministic).sum().backward()
-    interface.flash_attn_varlen_func(*[q[0]] * 3, offsets, offsets, 9, 9, deterministic=deterministic).sum().backward()
-    assert [bool(p.get("nondeterministic")) for p in seen if "d_out" in p] == [not deterministic] * 2
+    interface.flash_attn_func(q, q, q, deterministic=False).sum().backward()
+    interface.flash_attn_varlen_func(*[q[0]] * 3, offsets, offsets, 9, 9, deterministic=False).sum().backward()
+    assert [bool(p.get("nondeterministic")) for p in seen if "d_out" in p] == [False] * 2
 
 
 def test_successive_calls_drop_different_weights(backend):

@@ -30,14 +30,12 @@ def _options(
     window: Sequence[int],
     softcap: float,
     slopes: Tensor | None,
-    deterministic: bool,
 ) -> Options:
     dropout = number("dropout_p", dropout)
     return score_options(scale, causal, window, softcap) | {
         # Diffusers asks for 1e-30. The original drops nothing where 1 - p is 1 in float32, but exattn would round up.
         "dropout": 0.0 if 0 < dropout <= 2**-25 else dropout,
         "alibi": slopes,
-        "deterministic": deterministic,
     }
 
 
@@ -107,7 +105,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Takes (batch, sequence, heads, head size). Returns out or, with return_attn_probs, (out, lse, S_dmask)."""
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _call(q, k, v, options, return_attn_probs)
 
 
@@ -124,7 +122,7 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """qkv is (batch, sequence, 3, heads, head size)."""
     q, k, v = _unbind(qkv, "qkv")
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _call(q, k, v, options, return_attn_probs)
 
 
@@ -142,7 +140,7 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """kv is (batch, keys, 2, key heads, head size)."""
     k, v = _unbind(kv, "kv")
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _call(q, k, v, options, return_attn_probs)
 
 
@@ -165,7 +163,7 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Takes (tokens, heads, head size). With a block_table, k and v are pools of pages."""
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _packing(cu_seqlens_q, cu_seqlens_k, block_table)
     if block_table is not None:
         options |= _reading(q, k, options, max_seqlen_q)
@@ -188,7 +186,7 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """qkv is (tokens, 3, heads, head size)."""
     q, k, v = _unbind(qkv, "qkv")
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _call(q, k, v, options | _packing(cu_seqlens, cu_seqlens), return_attn_probs, (max_seqlen, max_seqlen))
 
 
@@ -210,7 +208,7 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """kv is (key tokens, 2, key heads, head size)."""
     k, v = _unbind(kv, "kv")
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _packing(cu_seqlens_q, cu_seqlens_k)
     return _call(q, k, v, options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
 
@@ -270,7 +268,7 @@ def _flash_attn_forward(
     return_softmax: bool,
 ) -> Results:
     window = window_size_left, window_size_right
-    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
     return _private_forward(q, k, v, options, (q.shape[1], k.shape[1]) if return_softmax else None)
 
 
@@ -297,7 +295,7 @@ def _flash_attn_varlen_forward(
     num_splits: int = 0,
 ) -> Results:
     window = window_size_left, window_size_right
-    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, True)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
     options |= _packing(cu_seqlens_q, cu_seqlens_k, block_table, seqused_k)
     if leftpad_k is not None:
         lengths = cu_seqlens_k.diff() if seqused_k is None else seqused_k
@@ -335,7 +333,7 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> Tensor:
     window = window_size_left, window_size_right
-    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
     return _backward((dout, q, k, v, out, softmax_lse), {"dq": dq, "dk": dk, "dv": dv}, options, rng_state)
 
 
@@ -365,7 +363,7 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> Tensor:
     window = window_size_left, window_size_right
-    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, deterministic)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
     options |= _packing(cu_seqlens_q, cu_seqlens_k)
     return _backward((dout, q, k, v, out, softmax_lse), {"dq": dq, "dk": dk, "dv": dv}, options, rng_state)
 

@@ -142,7 +142,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Takes (batch, sequence, heads, head size). Returns out or, with return_attn_probs, (out, lse)."""
-    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin) | {"deterministic": deterministic}
+    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin)
     results = _attend(q, k, v, qv, (q_descale, k_descale, v_descale), attention_chunk, options)
     return results if return_attn_probs else results[0]
 
@@ -172,7 +172,7 @@ def flash_attn_qkvpacked_func(
             f"qkv has shape {tuple(qkv.shape)} and num_heads_q is {num_heads_q}; between sequence and head size, "
             "qkv must have (3, heads) or (num_heads_q + 2 * key heads)"
         )
-    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin) | {"deterministic": deterministic}
+    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin)
     results = _attend(q, k, v, None, (q_descale, k_descale, v_descale), attention_chunk, options)
     return results if return_attn_probs else results[0]
 
@@ -203,7 +203,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Takes (tokens, heads, head size). seqused_q and seqused_k count the tokens that each sequence uses."""
-    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin) | {"deterministic": deterministic}
+    options = score_options(softmax_scale, causal, window_size, softcap, sm_margin)
     options |= _lengths(q, k, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
     results = _attend(q, k, v, qv, (q_descale, k_descale, v_descale), attention_chunk, options)
     return results if return_attn_probs else results[0]
@@ -390,7 +390,7 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Writes dq, dk and dv, and returns softmax_d."""
     options = score_options(softmax_scale, is_causal, (window_size_left, window_size_right), softcap, sm_margin)
-    options |= _lengths(q, k, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k) | {"deterministic": deterministic}
+    options |= _lengths(q, k, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k)
     options |= alignment(q, k, options, None)
     fill_gradients(dout, q, k, v, out, softmax_lse, {"dq": dq, "dk": dk, "dv": dv}, options)
     lengths = q.shape[-3], k.shape[-3]

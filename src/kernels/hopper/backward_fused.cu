@@ -1,4 +1,4 @@
-// The backward pass in one sweep, with the same bits on every run. A CTA stays on its SM, keeps a tile of K and V, and
+// The backward pass in one sweep. A CTA stays on its SM, keeps a tile of K and V, and
 // streams Q and dO past it.
 //
 // - Warp 0, the producer, claims work tiles, publishes each step (step_full), and loads it (see key_tiles.cuh).
@@ -8,7 +8,8 @@
 //   they rotate, each waits for the one before (dq_sent).
 //
 // Key tiles add to a block of dQ in rising order. The first stores its share and the last rounds the sum into the
-// gradient, so no other kernel has to clear or convert the sums.
+// gradient, so no other kernel has to clear or convert the sums. In a nondeterministic call, those between them
+// wait only for the first.
 #include "kernels/fragment/gradients.cuh"
 #include "kernels/hopper/key_tiles.cuh"
 
@@ -75,10 +76,13 @@ INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uin
     float *sums = params->row_blocks.dq_sums + (2 * (int64_t)copy_of(params, step->sums, tile) + group) * HALF_FLOATS;
     uint32_t *semaphore = params->row_blocks.semaphores + 2 * (int64_t)copy_of(params, step->row_block, tile) + group;
     bool opens = flags & STEP_OPENS_DQ, closes = flags & STEP_CLOSES_DQ;
+    // In any order, the tiles before this one raise the semaphore to the same value.
+    uint32_t rise = tile + 1 - step->semaphore;
     await_buffer(job);
     if (opens || !closes) barrier_arrive(&OWN->dq_empty[group]);
     if (!opens) {
-        await_count(semaphore, step->semaphore);
+        if (closes || !params->problem.nondeterministic) await_count(semaphore, step->semaphore);
+        else await_start(semaphore);
         fence_global();
         if (closes) {
             barrier_expect(&OWN->dq_empty[group], HALF_BYTES);
@@ -98,8 +102,8 @@ INLINE void write_half(const Arguments *a, const Step *step, uint32_t flags, uin
     commit_stores();
     if (ROTATES) finish_with_buffer(job);
     await_stores_written();
-    // A relaxed store would let the next key tile add before these sums have landed.
-    store_release(semaphore, flags >> STEP_FLAG_BITS);
+    // Without the release, the next key tile could add before these sums have landed.
+    add_release(semaphore, rise);
 }
 
 // One thread of each writing warp. `place` is where a step lies in the two rounds.

@@ -53,6 +53,15 @@ INLINE void await_count(const uint32_t *counter, uint32_t count) {
     }
 }
 
+INLINE void await_start(const uint32_t *counter) {
+    while (!load_acquire(counter)) {
+    }
+}
+
+INLINE void add_release(uint32_t *counter, uint32_t value) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
 INLINE void store_release(uint32_t *counter, uint32_t value) {
     asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
