@@ -17,25 +17,35 @@ from bench import (
     derivatives,
     eight_bits,
     engine,
+    latent,
     lengths,
     models,
     packed_llama,
     races,
     reports,
     scores,
+    serving,
     sparse,
     swin,
     traffic,
+    transformers_steps,
 )
 from bench.machine import Cpu, Gpu
 
+BOTH = [races.forward, races.backward]
 RACES = {
+    "models": (models.cells, BOTH),
+    "serving": (serving.cells, [races.forward]),
+    "latent": (latent.cells, [races.forward]),
+    "sparse": (sparse.cells, [races.forward]),
+    "scores": (scores.common, BOTH),
+    "interpreted": (scores.interpreted, BOTH),
     "forward": (cells.plain_and_sharp, [races.forward]),
     "backward": (cells.plain, [races.backward]),
-    "masks": (cells.masks, [races.forward, races.backward]),
-    "dense-mask": (cells.dense_mask, [races.forward, races.backward]),
-    "shapes": (cells.shapes, [races.forward, races.backward]),
-    "lopsided": (cells.lopsided, [races.forward, races.backward]),
+    "masks": (cells.masks, BOTH),
+    "dense-mask": (cells.dense_mask, BOTH),
+    "shapes": (cells.shapes, BOTH),
+    "lopsided": (cells.lopsided, BOTH),
     "decode": (decoding.cells, [races.forward]),
     "fp8": (eight_bits.cells, [races.forward]),
 }
@@ -45,19 +55,17 @@ REPORTS = {
     "accuracy": reports.accuracy,
     "host": reports.host,
     "decode": decoding.report,
-    "latent": decoding.latent_caches,
+    "latent": latent.report,
     "sparse": sparse.report,
     "engine": engine.report,
     "quantize": eight_bits.report,
-    "scores": scores.report,
-    "interpreted": scores.interpreted,
     "jvp": derivatives.jvp,
     "hvp": derivatives.hvp,
-    "transformers": models.llama,
+    "transformers": transformers_steps.llama,
     "length": lengths.report,
     "traffic": traffic.report,
     "blocks": reports.blocks,
-    "gpt2": models.gpt2,
+    "gpt2": transformers_steps.gpt2,
     "swin": swin.report,
     "packed-llama": packed_llama.report,
 }
@@ -100,18 +108,22 @@ def main() -> int:
         if group in RACES:
             cells_of, ways = RACES[group]
             chosen = (cell for cell in cells_of(machine) if arguments.only in cell.name)
-            ratios[group] = [
-                races.score(machine, group, cell, way, arguments.rounds) for cell in chosen for way in ways
-            ]
+            ratios[group] = {
+                f"{way.__name__} {cell.name}": races.score(machine, group, cell, way, arguments.rounds)
+                for cell in chosen
+                for way in ways
+                if way.__name__ != cell.without
+            }
         if group in REPORTS and not (group in RACES and arguments.only):
             REPORTS[group](machine, arguments.rounds)
         if arguments.json:
             machine.record.save(arguments.json)
     for group, found in ratios.items():
-        print(races.summary(group, found))
+        if found:
+            print(races.summary(group, found))
     if ratios and not any(ratios.values()):
         sys.exit(f"--only is {arguments.only!r}, but no cell's name contains that")
-    return int(any(None in found for found in ratios.values()))
+    return int(any(None in cell.values() for found in ratios.values() for cell in found.values()))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ class Cell(NamedTuple):
     apart: float = 0.0  # how far a right result lies from a peer's
     tolerance: float | None = None  # of that distance; default: by the machine's type
     bytes_read: int = 0  # if given, the cell is rated by these and not by its operations
+    without: str = ""  # "forward" or "backward", if that pass is not to be raced
 
 
 # batch, queries, keys, heads, key heads, head size, value size, causal
@@ -53,6 +54,10 @@ DOCUMENTS = (5003, 37, 2911, 812, 129, 1500, 64, 3333, 700, 255, 1, 1639)  # 16,
 
 def given(others: dict[str, Attention], **options: Any) -> Callable[[], dict[str, Attention]]:
     return lambda: {name: partial(f, **options) for name, f in (others | {"exattn": exattn.attention}).items()}
+
+
+def is_causal(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return j <= i
 
 
 def plain(machine: Machine) -> Iterator[Cell]:
@@ -135,7 +140,7 @@ def general_peer(machine: Machine, visible: Callable[..., Tensor]) -> dict[str, 
     """PyTorch's best way to any pattern of keys."""
     if machine.device == "cpu":
         return {"torch": partial(peers.sdpa(None), mask=dense_form(machine, visible))}
-    return {"flex": peers.flex(visible, OPTION_SHAPES["cuda"][0])}
+    return {"flex": peers.flex(visible, OPTION_SHAPES["cuda"][0], "cuda")}
 
 
 def window(machine: Machine) -> Cell:
@@ -151,15 +156,9 @@ def window(machine: Machine) -> Cell:
 
 def packed_documents(machine: Machine) -> Cell:
     offsets, visible = documents(machine)
-    longest = int(offsets.diff().max())
-    limits = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": longest, "max_seqlen_k": longest}
-    packed = peers.fa3(machine.device, "flash_attn_varlen_func", **limits)
-    packed["exattn"] = partial(exattn.attention, cu_seqlens=offsets)
-
-    def batched(attention: Attention) -> Attention:
-        return lambda *inputs: attention(*(t.squeeze(0) for t in inputs), causal=True)[None]
-
-    others = {name: batched(attention) for name, attention in packed.items()}
+    packed = peers.packed_fa3(machine.device, offsets.diff().tolist(), peers.CAUSAL)
+    packed["exattn"] = partial(exattn.attention, cu_seqlens=offsets, causal=True)
+    others = {name: peers.batched(attention) for name, attention in packed.items()}
     return masked(machine, "packed documents", visible, lambda: general_peer(machine, visible) | others)
 
 
@@ -174,7 +173,7 @@ def masks(machine: Machine) -> Iterator[Cell]:
     def capped() -> dict[str, Attention]:
         if device == "cpu":
             return given({"standard": peers.standard}, causal=True, softcap=30.0)()
-        flex = peers.flex(lambda b, h, i, j: j <= i, length, lambda s, b, h, i, j: 30 * torch.tanh(s / 30))
+        flex = partial(peers.flex(is_causal, length, device), score=lambda s, b, h, i, j: 30 * torch.tanh(s / 30))
         return {"flex": flex} | given(peers.fa3(device), causal=True, softcap=30.0)()
 
     yield Cell("softcap causal", operations / 2, [q * 4, k, v], capped)  # mild scores never feel the cap

@@ -20,7 +20,6 @@ SHAPES = {
         (batch, keys, 32, 8, 128) for batch, keys in ((1, 4096), (1, 131072), (16, 8192), (128, 2048), (64, 32768))
     ],
 }
-LATENT_SHAPES = {"cpu": (2, 4096), "cuda": (64, 8192)}  # batch, keys
 PAGE = 16
 Cache = list[Tensor]
 
@@ -41,6 +40,10 @@ def over_each(attention: Attention, caches: list[Cache], **options: Any) -> Atte
     return lambda q: [attention(q, *cache, **options) for cache in caches][-1]
 
 
+def one_token_each(packed: Attention) -> Attention:
+    return lambda q, *cache: packed(q.squeeze(1), *cache)[:, None]
+
+
 def cells(machine: Machine) -> Iterator[Cell]:
     """PyTorch has no pages, and reads the same tokens without them in both cells."""
     for batch, keys, heads, kv_heads, size in SHAPES[machine.device]:
@@ -54,6 +57,10 @@ def cells(machine: Machine) -> Iterator[Cell]:
             others = peers.fa3(machine.device, "flash_attn_with_kvcache", cache_seqlens=used)
             others["exattn"] = partial(exattn.attention, kv_lengths=used)
             contenders |= {name: over_each(f, stores, page_table=table) for name, f in others.items()}
+            if table is not None and (
+                fork := peers.paged(machine.device, [1] * batch, [keys] * batch, table).get("vllm-fa3")
+            ):
+                contenders["vllm-fa3"] = over_each(one_token_each(fork), stores)
             name = f"b{batch} n{keys} h{heads}/{kv_heads}{'' if table is None else f' pages of {PAGE}'}"
             yield Cell(name, 0, [q], contenders.copy, bytes_read=copies * cache_bytes)
 
@@ -120,54 +127,6 @@ def unaligned_caches(machine: Machine, rounds: int) -> None:
         compare(machine, rounds, f"b{batch} q{queries} n{keys}", calls)
 
 
-def in_656_bytes(pool: Tensor) -> dict[str, Tensor]:
-    """Views of vLLM's latent rows: 512 e4m3, a float32 scale for each 128 of those, and 64 rotary columns."""
-    codes, scales = exattn.quantize(pool[..., 0, :512].unflatten(-1, (4, 128)), torch.float8_e4m3fn)
-    parts = (codes, scales, pool[..., 512:].contiguous())
-    rows = torch.cat([part.flatten(2).view(torch.uint8) for part in parts], -1)[:, :, None]
-    k, scale = rows[..., :512].view(codes.dtype), rows[..., 512:528].view(scales.dtype)
-    return {"k": k, "v": k, "k_scale": scale, "v_scale": scale, "k_tail": rows[..., 528:].view(pool.dtype)}
-
-
-def latent_caches(machine: Machine, rounds: int) -> None:
-    batch, keys = LATENT_SHAPES[machine.device]
-    pool, table = machine.normal(batch * keys // 64, 64, 1, 576), shuffled_table(machine, batch, keys, 64)
-    common = {"page_table": table, "kv_lengths": lengths(machine, *[keys] * batch)}
-
-    def call(heads: int, cache: dict[str, Tensor]) -> tuple[int, dict[str, Any]]:
-        size = sum(t.nbytes for name, t in cache.items() if name.startswith("k"))
-        return size, cache | common | {"q": machine.normal(batch, 1, heads, 576)}
-
-    wide, narrow = ({"k": k, "v": k[..., :512]} for k in (pool, pool.to(torch.float8_e4m3fn)))
-    calls = {
-        "16 heads": call(16, wide),
-        "16 heads, e4m3": call(16, narrow),
-        "16 heads, e4m3, scales, tail": call(16, in_656_bytes(pool)),
-        "128 heads": call(128, wide),
-    }
-    compare(machine, rounds, f"latent b{batch} n{keys}", calls)
-
-
-def mixed_batches(machine: Machine, rounds: int) -> None:
-    """Every batch has the same keys in all, so with perfect balance the first two would take the same time."""
-    batch, longest, chunk = (8, 16384, 64) if machine.device == "cpu" else (64, 32768, 512)
-    ragged = [int(longest / 1000 ** (n * 5 % batch / (batch - 1))) // PAGE * PAGE + PAGE for n in range(batch)]
-    total = sum(ragged)
-    pools = {name: machine.normal(total // PAGE, PAGE, 8, 128) for name in "kv"}
-
-    def call(keys: list[int], first_queries: int = 1) -> tuple[int, dict[str, Any]]:
-        counts = [-(-n // PAGE) for n in keys]
-        pages = (torch.randperm(sum(counts)) % (total // PAGE)).int().split(counts)
-        table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(machine.device)
-        offsets = lengths(machine, 0, *range(first_queries, first_queries + batch))
-        cache = pools | {"page_table": table, "kv_lengths": lengths(machine, *keys)}
-        q = machine.normal(first_queries + batch - 1, 32, 128)
-        return 2 * pools["k"].nbytes, cache | {"q": q, "cu_seqlens": offsets, "causal": True}
-
-    calls = {"equal lengths": call([total // batch] * batch), "a thousandfold apart": call(ragged)}
-    compare(machine, rounds, f"mixed b{batch}", calls | {f"and a chunk of {chunk}": call(ragged, chunk)})
-
-
 def invariance(machine: Machine, rounds: int) -> None:
     gpu_shapes = [(1, 1, 32768), (64, 1, 4096), (1, 8192, 8192)]
     for batch, queries, keys in [(1, 1, 16384), (1, 512, 512)] if machine.device == "cpu" else gpu_shapes:
@@ -179,5 +138,5 @@ def invariance(machine: Machine, rounds: int) -> None:
 
 def report(machine: Machine, rounds: int) -> None:
     """What no peer offers. Each line ends with its speed over that of the first line under its title."""
-    for part in (narrow_caches, prefills, unaligned_caches, mixed_batches, invariance):
+    for part in (narrow_caches, prefills, unaligned_caches, invariance):
         part(machine, rounds)

@@ -14,17 +14,15 @@ from bench.machine import Machine
 from bench.peers import Attention
 
 
-def widened(attention: Attention, inputs: list[Tensor]) -> Attention:
-    return lambda *_, **options: attention(*inputs, **options)
-
-
 def cells(machine: Machine) -> Iterator[Cell]:
     """PyTorch has no FP8 attention, and gets the same values in the machine's type."""
     tokens, heads, lengths = (2048, 4, [2048]) if machine.device == "cpu" else (16384, 16, [4096, 16384])
     for length in lengths:
         inputs = [machine.normal(tokens // length, length, heads, 128).to(torch.float8_e4m3fn) for _ in "qkv"]
         wide = [t.to(machine.dtype) for t in inputs]
-        everyone = {f"{name}-wide": widened(f, wide) for name, f in peers.pytorch(machine.device, "cudnn").items()}
+        everyone = {
+            f"{name}-wide": peers.reading(f, *wide) for name, f in peers.pytorch(machine.device, "cudnn").items()
+        }
         everyone |= peers.fa3(machine.device) | {"exattn": exattn.attention}
         for causal in (False, True):
             contenders: dict[str, Attention] = {name: partial(f, causal=causal) for name, f in everyone.items()}

@@ -82,6 +82,8 @@ class Machine(ABC):
 
 
 class Cpu(Machine):
+    WINDOW = 0.05
+
     def __str__(self) -> str:
         return f"CPU, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
@@ -89,7 +91,7 @@ class Cpu(Machine):
         call = make()
 
         def best_of_a_short_while() -> float:
-            end = time.perf_counter() + 0.05
+            end = time.perf_counter() + self.WINDOW
             times = [self.wall_seconds(call, 1)]
             while time.perf_counter() < end:
                 times.append(self.wall_seconds(call, 1))
@@ -137,7 +139,6 @@ class Gpu(Machine):
 
         def replay(times: int, untimed: int, owner_of_the_inputs: Call = call) -> float:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            time.sleep(self.REST)
             for _ in range(untimed):
                 graph.replay()
             start.record()
@@ -149,7 +150,12 @@ class Gpu(Machine):
 
         once = replay(1, 1)
         times, untimed = (max(1, int(seconds / once)) for seconds in (self.WINDOW, self.LEAD_IN))
-        return Timer(lambda: replay(times, untimed), results)
+
+        def turn() -> float:
+            time.sleep(self.REST)
+            return replay(times, untimed)
+
+        return Timer(turn, results)
 
     def wall_seconds(self, call: Callable[[], object], times: int) -> float:
         torch.cuda.synchronize()

@@ -1,77 +1,88 @@
-"""Whole training steps and generations through Transformers, beside its own ways of attention."""
+"""One layer's attention as today's models are trained, and not as papers measure."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
-from bench import steps
+import exattn
+from bench import peers
+from bench.cells import Cell, Shape, of_shape
 from bench.machine import Machine
+from bench.peers import CAUSAL, Attention, Window
 
-WAYS = ("sdpa", "exattn")
-# Four layers of Llama 3.2 1B, with Llama 2's vocabulary. The CPU's model is a toy of the same shape.
-GPU_SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-GPU_SIZES |= {"num_hidden_layers": 4, "vocab_size": 32000}
-CPU_SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1}
-CPU_SIZES |= {"num_hidden_layers": 1, "vocab_size": 512}
-TOKENS, NEW_TOKENS = 8192, 16
-PADDED_LENGTHS = (8192, 3072, 6144, 4096)
-
-
-def make_batch(machine: Machine, lengths: tuple[int, ...], side: str) -> dict[str, Any]:
-    mask = (torch.arange(TOKENS) < torch.tensor(lengths)[:, None]).long().to(machine.device)
-    mask = mask if side == "right" else mask.flip(1)
-    return {"input_ids": torch.randint_like(mask, 1, CPU_SIZES["vocab_size"]) * mask, "attention_mask": mask}
-
-
-def training_step(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, Any]) -> None:
-    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    model(**batch, labels=labels, use_cache=False).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
+SHORTER = {"cpu": 8, "cuda": 1}  # by how many times, where lengths vary
+SHAPES: dict[str, Shape] = {
+    "one shard n2048 h8/1 d128": (1, 2048, 2048, 8, 1, 128, 128, True),
+    "one shard n8192 h8/1 d128": (1, 8192, 8192, 8, 1, 128, 128, True),
+    "n4096 h28/4 d128": (1, 4096, 4096, 28, 4, 128, 128, True),
+    "n8192 h16/2 d256": (1, 8192, 8192, 16, 2, 256, 256, True),
+    "image n4608 h24 d128": (1, 4608, 4608, 24, 24, 128, 128, False),
+    "video n32760 h12 d128": (1, 32760, 32760, 12, 12, 128, 128, False),
+    "short n128 h12 d64": (256, 128, 128, 12, 12, 64, 64, False),
+    "n512 h12 d32": (64, 512, 512, 12, 12, 32, 32, False),
+    "64 latents over 262144 h4": (1, 64, 262144, 4, 4, 64, 64, False),
+    "16 tokens b16384 h4": (16384, 16, 16, 4, 4, 64, 64, False),
+}
+# batch, tokens, heads, head size
+BIASED_SHAPES = {"window bias": (8192, 64, 3, 32), "pair bias": (384, 384, 4, 32), "learned bias": (8, 1024, 16, 64)}
 
 
-def compare(
-    machine: Machine, model: Any, title: str, call: Callable[[], object], rounds: int, ways: tuple[str, ...] = WAYS
-) -> None:
-    def using(way: str) -> Callable[[], object]:
-        model.set_attn_implementation(way)
-        return call
-
-    steps.compare(machine, model.config.model_type, title, {way: partial(using, way) for way in ways}, rounds)
+def skewed(count: int, median: int, most: int) -> list[int]:
+    """Lengths as requests have them, the same in every run."""
+    draw = random.Random(count)
+    return [min(most, 1 + int(median * draw.lognormvariate(0, 0.8))) for _ in range(count)]
 
 
-def make_model(machine: Machine, kind: str, **sizes: Any) -> tuple[Any, torch.optim.Optimizer]:
-    import transformers
-
-    import exattn.transformers  # noqa: F401
-
-    with torch.device(machine.device):
-        config = transformers.AutoConfig.for_model(kind, **sizes)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=machine.dtype)
-    return model, steps.make_optimizer(model)
+def shortened(machine: Machine, lengths: list[int]) -> list[int]:
+    return [-(-length // SHORTER[machine.device]) for length in lengths]
 
 
-def gpt2(machine: Machine, rounds: int) -> None:
-    """GPT-2 small as it was trained, with its dropout. `eager` is standard attention."""
-    model, optimizer = make_model(machine, "gpt2", n_positions=4096)
-    for batch, tokens in [(1, 1024)] if machine.device == "cpu" else [(16, 1024), (2, 4096)]:
-        ids = torch.randint(model.config.vocab_size, (batch, tokens), device=machine.device)
-        step = partial(
-            training_step, model.train(), optimizer, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        )
-        compare(machine, model, f"train {batch} x {tokens}", step, rounds, ("eager", *WAYS))
+def pairs(queries: int, keys: int, window: Window = CAUSAL) -> int:
+    """How many a window keeps, with the last query at the last key."""
+    (left, right), position = window, torch.arange(keys - queries, keys)
+    first = (position - (keys if left is None else left)).clamp(min=0)
+    return int(((position + right).clamp(max=keys - 1) - first + 1).sum())
 
 
-def llama(machine: Machine, rounds: int) -> None:
-    on_cpu = machine.device == "cpu"
-    sizes = CPU_SIZES if on_cpu else GPU_SIZES
-    model, optimizer = make_model(machine, "llama", **sizes, max_position_embeddings=2 * TOKENS, pad_token_id=0)
-    padded = PADDED_LENGTHS[:2] if on_cpu else PADDED_LENGTHS
-    for name, lengths in (("full", (TOKENS,) * len(padded)), ("padded", padded)):
-        step = partial(training_step, model.train(), optimizer, make_batch(machine, lengths, "right"))
-        compare(machine, model, f"train {name}", step, rounds)
-        options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
-        generate = partial(model.eval().generate, **make_batch(machine, lengths, "left"), **options)
-        compare(machine, model, f"generate {name}", generate, 8 * rounds)  # the host bounds it, so it varies more
+def packed(
+    machine: Machine, name: str, lengths: list[int], heads: int, kv_heads: int, size: int, window: Window
+) -> Cell:
+    device, lengths = machine.device, shortened(machine, lengths)
+    contenders = peers.packed_pytorch(device, lengths, lengths, window) | peers.packed_fa3(device, lengths, window)
+    contenders["exattn"] = partial(exattn.attention, cu_seqlens=peers.offsets(device, lengths), window=window)
+    inputs = [machine.normal(sum(lengths), count, size) for count in (heads, kv_heads, kv_heads)]
+    return Cell(name, 4 * heads * size * sum(pairs(n, n, window) for n in lengths), inputs, contenders.copy)
+
+
+def windowed(machine: Machine, width: int, heads: int, kv_heads: int, size: int) -> Cell:
+    device, (tokens,), window = machine.device, shortened(machine, [8192]), (width - 1, 0)
+    contenders = {n: peers.batched(f) for n, f in peers.packed_pytorch(device, [tokens], [tokens], window).items()}
+    contenders |= peers.fa3(device, window_size=window) | {"exattn": partial(exattn.attention, window=window)}
+    inputs = [machine.normal(1, tokens, count, size) for count in (heads, kv_heads, kv_heads)]
+    name = f"window {width} h{heads}/{kv_heads} d{size}"
+    return Cell(name, 4 * heads * size * pairs(tokens, tokens, window), inputs, contenders.copy)
+
+
+def biased(machine: Machine, name: str, batch: int, tokens: int, heads: int, size: int) -> Cell:
+    """The batch shares the bias, which is an input and so gets its gradient."""
+
+    def with_bias(attention: Attention) -> Attention:
+        return lambda q, k, v, bias, **options: attention(q, k, v, bias=bias, **options)
+
+    everyone = peers.pytorch(machine.device, "cudnn", "efficient") | {"exattn": exattn.attention}
+    contenders, (batch,) = {n: with_bias(f) for n, f in everyone.items()}, shortened(machine, [batch])
+    inputs = [*(machine.normal(batch, tokens, heads, size) for _ in "qkv"), machine.normal(1, heads, tokens, tokens)]
+    return Cell(f"{name} n{tokens} h{heads} d{size}", 4 * inputs[0].numel() * tokens, inputs, contenders.copy)
+
+
+def cells(machine: Machine) -> Iterator[Cell]:
+    yield packed(machine, "packed chat h32/8 d128", skewed(48, 250, 2048), 32, 8, 128, CAUSAL)
+    yield packed(machine, "packed encoder h12 d64 window 64+64", skewed(160, 150, 1024), 12, 12, 64, (64, 64))
+    yield windowed(machine, 128, 64, 8, 64)
+    yield windowed(machine, 1024, 16, 8, 256)
+    for name, shape in SHAPES.items():
+        yield of_shape(machine, name, shape, peers.fastest(machine.device))
+    for name, sizes in BIASED_SHAPES.items():
+        yield biased(machine, name, *sizes)

@@ -1,7 +1,8 @@
 """Times the cells of a group. A cell's ratio is the best peer's time over ours."""
 
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from bench.machine import Call, Machine, Maker
 from bench.peers import Attention
 
 Pass = Callable[[Attention, Sequence[Tensor]], Maker]
+Ratios = dict[str, float | None]  # for each of OURS in a race; None if it did not run, or agrees with no peer
+UNORDERED = "exattn-unordered"  # deterministic=False, which is how the peers' backward passes run
+OURS = ("exattn", UNORDERED)
 
 
 def forward(attention: Attention, inputs: Sequence[Tensor]) -> Maker:
@@ -31,33 +35,52 @@ def distance(result: Tensor, other: Tensor) -> float:
     return ((result.float() - other).norm() / other.float().norm()).nan_to_num(torch.inf).item()
 
 
-def score(machine: Machine, group: str, cell: Cell, way: Pass, rounds: int) -> float | None:
-    """None if exattn did not run, or agrees with no peer."""
-    seconds, results = machine.race({name: way(f, cell.inputs) for name, f in cell.contenders().items()}, rounds)
+def errors(cell: Cell, ours: Sequence[Tensor], theirs: dict[str, Sequence[Tensor]]) -> dict[str, float]:
+    """The distance from each peer, as a multiple of the cell's tolerance."""
+    tolerance = cell.tolerance or (0.05 if cell.apart else 1e-4 if ours[0].dtype == torch.float32 else 0.02)
+    return {name: abs(max(map(distance, ours, other)) - cell.apart) / tolerance for name, other in theirs.items()}
+
+
+def score(machine: Machine, group: str, cell: Cell, way: Pass, rounds: int) -> Ratios:
+    contenders = cell.contenders()
+    if way is backward and machine.device != "cpu":
+        contenders[UNORDERED] = partial(contenders["exattn"], deterministic=False)
+    seconds, results = machine.race({name: way(f, cell.inputs) for name, f in contenders.items()}, rounds)
     work = cell.bytes_read or cell.operations * (2.5 if way is backward else 1)
     unit, per_unit = ("GB/s", 1e9) if cell.bytes_read else machine.rate_unit
     rates = {name: work / time / per_unit for name, time in seconds.items()}
     figures = [*(f"{name} {rate:5.1f}" for name, rate in rates.items()), unit]
     if "exattn" in seconds:
         ceiling, noun = (machine.bandwidth, "copy") if cell.bytes_read else (machine.product_rate, "product")
-        figures.append(f"{work / seconds['exattn'] / ceiling:4.0%} of a {noun}")
-    ours, ratio, verdict = results.pop("exattn", None), None, ""
-    if ours and results:
-        error = min(abs(max(map(distance, ours, theirs)) - cell.apart) for theirs in results.values())
-        if error < (cell.tolerance or (0.05 if cell.apart else 1e-4 if ours[0].dtype == torch.float32 else 0.02)):
-            ratio = min(seconds[name] for name in results) / seconds["exattn"]
-        verdict = f"{ratio:.2f}x" if ratio else f"WRONG by {error:.2g}"
-    print(f"{way.__name__:8} {cell.name:34}", *figures, verdict, sep="  ", flush=True)
-    if ratio:
+        figures.append(f"{seconds['exattn'] * 1e6:.1f} us, {work / seconds['exattn'] / ceiling:.0%} of a {noun}")
+    theirs = {name: result for name, result in results.items() if name not in OURS}
+    ratios: Ratios = {name: None for name in OURS if name in contenders}
+    for name in (name for name in ratios if name in results and theirs):
+        apart = errors(cell, results[name], theirs)
+        if min(apart.values()) < 1:
+            ratios[name] = ratio = min(seconds[peer] for peer in theirs) / seconds[name]
+            figures += [f"{ratio:.2f}x", *(f"({peer} differs)" for peer, error in apart.items() if error > 5)]
+        else:
+            figures.append(f"WRONG by {min(apart.values()):.2g} times the tolerance")
+    print(f"{way.__name__:8} {cell.name:35}", *figures, sep="  ", flush=True)
+    if all(ratios.values()):
+        machine.record.seconds.setdefault(group, {})[f"{way.__name__} {cell.name}"] = seconds
         chart_name = group if group == way.__name__ else f"{group}-{way.__name__}"
         chart = machine.record.chart(chart_name, chart_name.replace("-", " ").capitalize(), "", unit)
         for name, rate in rates.items():
             chart.add(name, cell.name, rate)
-    return ratio
+    return ratios
 
 
-def summary(group: str, ratios: Iterable[float | None]) -> str:
-    ratios = list(ratios)
-    scored = [ratio for ratio in ratios if ratio]
-    figures = f", geometric mean {statistics.geometric_mean(scored):.2f}x, worst {min(scored):.2f}x" if scored else ""
-    return f"{group}: {len(scored)} of {len(ratios)} cells{figures}"
+def summary(group: str, cells: dict[str, Ratios]) -> str:
+    lines = []
+    for name in OURS:
+        if not (ratios := {cell: found[name] for cell, found in cells.items() if name in found}):
+            continue
+        scored = {cell: ratio for cell, ratio in ratios.items() if ratio}
+        lines.append(f"{group}{name.removeprefix('exattn')}: {len(scored)} of {len(ratios)} cells")
+        if scored:
+            lines[-1] += f", geometric mean {statistics.geometric_mean(scored.values()):.2f}x"
+            lines[-1] += f", worst {min(scored.values()):.2f}x"
+        lines += (f"    a peer is faster in {cell}: {ratio:.3f}x" for cell, ratio in scored.items() if ratio < 1)
+    return "\n".join(lines)

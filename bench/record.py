@@ -20,6 +20,7 @@ class Chart:
 class Record:
     setting: str = ""  # the device, the type and the versions
     charts: dict[str, Chart] = field(default_factory=dict)
+    seconds: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # by group, cell and contender
 
     def chart(self, name: str, title: str, x_label: str, y_label: str) -> Chart:
         return self.charts.setdefault(name, Chart(title, x_label, y_label))
@@ -30,4 +31,4 @@ class Record:
     @classmethod
     def load(cls, path: Path) -> "Record":
         saved = json.loads(path.read_bytes())
-        return cls(saved["setting"], {name: Chart(**chart) for name, chart in saved["charts"].items()})
+        return cls(**saved | {"charts": {name: Chart(**chart) for name, chart in saved["charts"].items()}})

@@ -13,14 +13,18 @@ sys.path.append(str(Path(__file__).parents[2]))
 from bench import __main__ as bench
 from bench import (
     cells,
-    decoding,
     derivatives,
     engine,
+    latent,
     lengths,
     machine,
+    models,
     packed_llama,
+    peers,
+    races,
     reports,
     scores,
+    serving,
     sparse,
     swin,
     traffic,
@@ -54,29 +58,76 @@ def test_a_run_is_saved_and_drawn(monkeypatch, tmp_path, capsys):
     assert "d32 causal n256 h2/1" in drawn["forward"]
 
 
-def test_latent_and_sparse_calls_are_timed(monkeypatch, capsys):
-    monkeypatch.setitem(decoding.LATENT_SHAPES, "cpu", (1, 128))
-    monkeypatch.setitem(sparse.SHAPES, "cpu", (3, 20, 100, 4))
-    monkeypatch.setattr(machine.Cpu, "bandwidth", 1e9)
-    assert run(monkeypatch, bench.main, "latent", "sparse", "--device=cpu", "--rounds=1") == 0
-    assert "backward q3" in capsys.readouterr().out
+@pytest.fixture
+def tiny_cells(monkeypatch):
+    for name, value in (("WINDOW", 0), ("bandwidth", 1e9), ("product_rate", 1e9)):
+        monkeypatch.setattr(machine.Cpu, name, value)
+    monkeypatch.setitem(models.SHORTER, "cpu", 100)
+    monkeypatch.setattr(models, "SHAPES", {"plain": (1, 40, 40, 2, 1, 16, 16, True)})
+    monkeypatch.setattr(models, "BIASED_SHAPES", {"bias": (300, 20, 2, 16)})
+    steps = [
+        serving.Step([3000, 1, 400], [9000, 50, 1700], 4, 2, 16, dtype=dtype) for dtype in (None, torch.float8_e4m3fn)
+    ]
+    monkeypatch.setattr(serving, "STEPS", dict(zip(("mixed", "e4m3"), steps, strict=True)))
+    monkeypatch.setitem(latent.KEYS, "cpu", 128)
+    monkeypatch.setitem(latent.SHAPES, "cpu", [(2, 2, 4)])
+    monkeypatch.setitem(sparse.CHOSEN, "cpu", 20)
+    monkeypatch.setitem(sparse.SHAPES, "cpu", [(3, 100, 4)])
+    monkeypatch.setitem(scores.SHAPES, "cpu", (2, 100, 2, 16))
+    monkeypatch.setitem(derivatives.SHAPES, "cpu", (2, 100, 2, 16))
+
+    def flex(visible, length, device):  # compiling the real one takes a minute
+        def call(q, k, v, score):
+            b, h, i, j = torch.meshgrid(*map(torch.arange, (len(q), q.shape[2], length, length)), indexing="ij")
+            moved = score(torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5, b, h, i, j)
+            return torch.einsum("bhqk,bkhd->bqhd", moved.where(visible(b, h, i, j), -torch.inf).softmax(-1), v)
+
+        return call
+
+    monkeypatch.setattr(peers, "flex", flex)
+
+
+def spoil_the_scale(monkeypatch):
+    right = exattn.attention
+    monkeypatch.setattr(exattn, "attention", lambda *qkv, **options: right(*qkv, **options | {"scale": 0.3}))
+
+
+@pytest.mark.parametrize(
+    ("group", "count"),
+    [("models", 12), ("serving", 2), ("latent", 1), ("sparse", 2), ("scores", 4), ("interpreted", 2)],
+)
+def test_a_race_has_a_ratio_only_if_a_peer_agrees(monkeypatch, capsys, tiny_cells, group, count):
+    assert run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1") == 0
+    assert f"{group}: {count} of {count} cells" in capsys.readouterr().out
+    spoil_the_scale(monkeypatch)
+    assert run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1") == 1
+    assert f"{group}: 0 of {count} cells" in capsys.readouterr().out
+
+
+def test_a_summary_names_the_cells_where_a_peer_is_faster():
+    ratios = {"won": {"exattn": 8.0}, "lost": {"exattn": 0.5, races.UNORDERED: 1.5}, "wrong": {"exattn": None}}
+    assert races.summary("g", ratios).splitlines() == [
+        "g: 2 of 3 cells, geometric mean 2.00x, worst 0.50x",
+        "    a peer is faster in lost: 0.500x",
+        "g-unordered: 1 of 1 cells, geometric mean 1.50x, worst 1.50x",
+    ]
+
+
+@pytest.mark.parametrize("window", [peers.CAUSAL, (3, 0), (4, 4), (50, 50)])
+def test_rates_count_the_visible_pairs(window):
+    q, k = torch.zeros(1, 9, 1, 8), torch.zeros(1, 20, 1, 8)
+    seen = exattn.attention(q, k, k, window=window, return_lse=True)[1].exp().round().sum()
+    assert models.pairs(9, 20, window) == peers.in_window(9, 20, window).sum() == seen
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_score_functions_and_derivatives_are_checked_and_timed(monkeypatch, capsys):
-    monkeypatch.setitem(scores.SHAPES, "cpu", (2, 100, 2, 16))
-    monkeypatch.setitem(derivatives.SHAPES, "cpu", (2, 100, 2, 16))
-    assert run(monkeypatch, bench.main, "interpreted", "jvp", "hvp", "--device=cpu", "--rounds=1") == 0
-    cpu = machine.Cpu("cpu", torch.float32)
-    scores.rates(cpu, 1, scores.common(cpu))
-    printed = capsys.readouterr().out
-    assert [printed.count(text) for text in ("GFLOP/s", "forward passes", "of its memory")] == [6, 2, 1]
-
-    right = exattn.attention
-    monkeypatch.setattr(exattn, "attention", lambda *qkv, **options: right(*qkv, **options, scale=0.3))
-    for group in ("interpreted", "jvp", "hvp"):
-        with pytest.raises(SystemExit, match="does not agree"):
-            run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1")
+@pytest.mark.parametrize(("group", "figure"), [("jvp", "forward passes"), ("hvp", "of its memory")])
+def test_derivatives_are_checked_and_timed(monkeypatch, capsys, tiny_cells, group, figure):
+    assert run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1") == 0
+    assert figure in capsys.readouterr().out
+    spoil_the_scale(monkeypatch)
+    with pytest.raises(SystemExit, match="does not agree"):
+        run(monkeypatch, bench.main, group, "--device=cpu", "--rounds=1")
 
 
 def test_a_step_through_the_engines_back_end_is_checked_and_timed(monkeypatch, capsys):
@@ -87,7 +138,7 @@ def test_a_step_through_the_engines_back_end_is_checked_and_timed(monkeypatch, c
 
 def test_the_656_bytes_stand_for_their_rows():
     q, pool = torch.randn(2, 1, 4, 576).bfloat16(), torch.randn(2, 64, 1, 576).bfloat16()
-    cache = decoding.in_656_bytes(pool)
+    cache = latent.views(latent.in_656_bytes(pool), pool.dtype)
     assert cache["k"].stride(1) == 656
     torch.testing.assert_close(
         exattn.attention(q, **cache), exattn.attention(q, pool, pool[..., :512]), atol=0.05, rtol=0
