@@ -7,6 +7,8 @@ project(exattn VERSION ${version} DESCRIPTION "Exact attention for Hopper GPUs a
 
 set(EXATTN_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
 set_property(CACHE EXATTN_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(EXATTN_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING "Compute capabilities that get machine code")
+set(EXATTN_KERNELS "." CACHE STRING "A regular expression for the names of the GPU kernels to build")
 option(EXATTN_STRICT "Fail on warnings, and on kernels that spill or serialize" OFF)
 option(EXATTN_SANITIZE "Build the C code with AddressSanitizer and UBSan" OFF)
 option(EXATTN_PYTHON "Build the Python package into python/ in the build folder" OFF)

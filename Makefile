@@ -20,8 +20,8 @@ endif
 # Programs that pip installed beside the interpreter, such as CMake, come first.
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 
-# Without a driver the demo has no use for GPU kernels, which take minutes to compile.
-DEMO_BUILD = $(if $(DRIVER),$(BUILD),$(BUILD)/cpu)
+# All GPU kernels take minutes to compile. The demo needs a few, and none without a driver.
+DEMO_OPTIONS = $(if $(DRIVER),-DEXATTN_KERNELS='(forward|fused)_bf16_d128_(plain|masked)',-DEXATTN_CUDA=OFF)
 configure = cmake -S . -B $1 --log-level=NOTICE -DEXATTN_TESTS=ON -DPython_EXECUTABLE="$$(command -v $(PYTHON))" $(CMAKE_ARGS)
 run = PYTHONPATH=$(abspath $(BUILD))/python $(PYTHON)
 WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n $(JOBS) --maxprocesses 12")' 2>/dev/null)
@@ -32,9 +32,9 @@ sources = $(shell find include src python tests examples -type f \( $(foreach su
 .NOTPARALLEL:
 
 demo: $(TOOLS)
-	$(call configure,$(DEMO_BUILD)) $(if $(DRIVER),,-DEXATTN_CUDA=OFF)
-	cmake --build $(DEMO_BUILD) -j $(JOBS) --target demo
-	$(DEMO_BUILD)/examples/demo
+	$(call configure,$(BUILD)/demo) $(DEMO_OPTIONS)
+	cmake --build $(BUILD)/demo -j $(JOBS) --target demo
+	$(BUILD)/demo/examples/demo
 
 test: package test-c
 	$(run) -m pytest $(WORKERS) $(ARGS)

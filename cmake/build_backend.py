@@ -25,8 +25,8 @@ def has_nvcc() -> bool:
     """Whether nvcc.cmake would find a toolkit."""
     for folder in (None, f"{os.environ.get('CUDA_HOME', '')}/bin", "/usr/local/cuda/bin"):
         if nvcc := shutil.which("nvcc", path=folder):
-            release = re.search(r"release (\d+)", subprocess.check_output([nvcc, "--version"], text=True))
-            if release and int(release[1]) >= 13:
+            release = re.search(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+            if release and (int(release[1]), int(release[2])) >= (12, 9):
                 return True
     return False
 

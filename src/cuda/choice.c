@@ -78,10 +78,17 @@ static float estimate_time(const Params *params, const Variant *variant, const G
     return exa_estimate_steps(params, variant, gpu) * sqrtf((float)variant->tile_queries);
 }
 
+// Whether shared memory holds as many CTAs as registers do. Each has up to 1 KB of static memory, and the driver takes
+// 1 KB more, which the GPU's limit counts once.
+static bool fills_sm(const Variant *variant, const Gpu *gpu) {
+    return variant->residents * (variant->shared_bytes + 2048) <= gpu->shared_bytes + 1024;
+}
+
 static bool is_better(const Params *params, const Variant *a, const Variant *b, const Gpu *gpu) {
     if (a->head_size != b->head_size) return a->head_size < b->head_size;
     if (a->addressing != b->addressing) return a->addressing < b->addressing;
     if (a->kind != b->kind) return a->kind < b->kind;
+    if (fills_sm(a, gpu) != fills_sm(b, gpu)) return fills_sm(a, gpu);
     if (a->shared_bytes != b->shared_bytes) return a->shared_bytes > b->shared_bytes;
     return estimate_time(params, a, gpu) < estimate_time(params, b, gpu);
 }

@@ -7,7 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OLDEST_DRIVER = 13000 }; // what the kernels were compiled for
+// A driver runs the machine code of any toolkit of its major version, but unpacks our images only since CUDA 12.4.
+enum { OLDEST_DRIVER = CUDA_VERSION < 13000 ? 12040 : CUDA_VERSION / 1000 * 1000 };
+#define MAJOR_AND_MINOR(version) (version) / 1000, (version) % 1000 / 10
 
 // What EXATTN_GPU may name.
 static const struct {
@@ -21,37 +23,52 @@ Driver exa_driver;
 static pthread_once_t opening = PTHREAD_ONCE_INIT;
 static char failure_to_open[512], wanted_chip[32];
 static int32_t wanted_shared_bytes; // 0 unless that is one of `chips`
-static int gpu_count;
+static int driver_version, gpu_count;
 static Gpu gpus[MOST_GPUS];
 static _Atomic(CUcontext) primary_contexts[MOST_GPUS];
+
+// The driver may load an image at any call that needs it.
+static bool refuses_image(CUresult result) {
+    return result == CUDA_ERROR_NO_BINARY_FOR_GPU || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION ||
+           result == CUDA_ERROR_JIT_COMPILER_NOT_FOUND || result == CUDA_ERROR_JIT_COMPILATION_DISABLED ||
+           result == CUDA_ERROR_INVALID_PTX || result == CUDA_ERROR_INVALID_IMAGE;
+}
 
 exa_status exa_driver_status(CUresult result, const char *call) {
     if (result == CUDA_SUCCESS) return EXA_OK;
     const char *name = NULL;
     exa_driver.cuGetErrorName(result, &name);
-    return exa_fail(EXA_DEVICE_ERROR, "device: the CUDA driver's %s failed with %s (%d)", call,
-                    name ? name : "an unknown error", (int)result);
+    if (!name) name = "an unknown error";
+    if (refuses_image(result))
+        return exa_fail(EXA_DEVICE_ERROR,
+                        "device: the driver, which supports CUDA %d.%d, refused a kernel with %s. This build has "
+                        "machine code for %s, and other GPUs need a driver that compiles the PTX of CUDA %d.%d. Update "
+                        "the driver, or build with this GPU in EXATTN_CUDA_ARCHITECTURES",
+                        MAJOR_AND_MINOR(driver_version), name, exa_built_chips, MAJOR_AND_MINOR(CUDA_VERSION));
+    return exa_fail(EXA_DEVICE_ERROR, "device: the CUDA driver's %s failed with %s (%d)", call, name, (int)result);
 }
 
 static exa_status find_functions(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        return exa_fail(EXA_DEVICE_ERROR,
-                        "device is cuda, but no NVIDIA driver could be opened (%s); version 580 or later is needed",
-                        dlerror());
+        return exa_fail(
+            EXA_DEVICE_ERROR,
+            "device is cuda, but no NVIDIA driver could be opened (%s); one for CUDA %d.%d or later is needed",
+            dlerror(), MAJOR_AND_MINOR(OLDEST_DRIVER));
     const char *missing = NULL;
 #define FIND(name)                                                                                                     \
     *(void **)&exa_driver.name = dlsym(library, #name);                                                                \
     if (!exa_driver.name) missing = #name;
     DRIVER_FUNCTIONS(FIND)
 #undef FIND
-    int version = 0;
-    if (exa_driver.cuDriverGetVersion) exa_driver.cuDriverGetVersion(&version);
-    if (version < OLDEST_DRIVER)
+    if (exa_driver.cuDriverGetVersion) exa_driver.cuDriverGetVersion(&driver_version);
+    if (driver_version < OLDEST_DRIVER)
         return exa_fail(
             EXA_DEVICE_ERROR,
-            "device is cuda, but the NVIDIA driver is too old: it supports CUDA %d.%d, and 13.0 (driver 580) or later is needed",
-            version / 1000, version % 1000 / 10);
+            "device is cuda, but the NVIDIA driver is too old: it supports CUDA %d.%d, and this build needs "
+            "%d.%d or later%s",
+            MAJOR_AND_MINOR(driver_version), MAJOR_AND_MINOR(OLDEST_DRIVER),
+            CUDA_VERSION < 13000 ? "" : ". A build with nvcc 12.9 needs only 12.4");
     if (missing) return exa_fail(EXA_DEVICE_ERROR, "device is cuda, but the NVIDIA driver lacks %s", missing);
     return EXA_OK;
 }
@@ -70,7 +87,8 @@ static exa_status describe_gpus(void) {
         TRY(DRIVER(cuDeviceGetAttribute, &gpu->l2_bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, gpu->handle));
         TRY(DRIVER(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
                    gpu->handle));
-        gpu->family = gpu->major == 9 && gpu->minor == 0 && !wanted_shared_bytes ? HOPPER_FAMILY : PORTABLE_FAMILY;
+        bool is_hopper = gpu->major == 9 && gpu->minor == 0 && !wanted_shared_bytes;
+        gpu->family = is_hopper && exa_families[HOPPER_FAMILY].support_image ? HOPPER_FAMILY : PORTABLE_FAMILY;
         if (wanted_shared_bytes && wanted_shared_bytes < gpu->shared_bytes) gpu->shared_bytes = wanted_shared_bytes;
     }
     return EXA_OK;

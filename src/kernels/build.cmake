@@ -1,5 +1,5 @@
 # Turns the two variants.cmake into fatbins, and into the C table that embeds them. Sets `kernel_table` and `kernel_images`.
-# Without nvcc, the table has its rows but no fatbins.
+# The table always has all its rows. Those that the build leaves out, and all without nvcc, have no fatbin.
 set(kernel_sources ${CMAKE_CURRENT_LIST_DIR})
 set(kernel_folder ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 set(kernel_table ${kernel_folder}/table.c)
@@ -9,18 +9,34 @@ if(EXATTN_NVCC)
     cmake_path(SET toolkit NORMALIZE ${toolkit}/../..)
 endif()
 
-# For each family: the architecture that it is written for, and what its images hold. Ampere's machine code serves all of
-# compute capability 8, and the driver compiles the PTX for later chips.
+# For each family: the architecture that it is written for, and what its images hold. One PTX is assembled for each
+# chip, and is kept for those that get no machine code.
 set(hopper_architecture 90a)
-set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
 set(portable_architecture 80)
-set(portable_code -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+list(TRANSFORM EXATTN_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE chips)
+list(JOIN chips , chips)
+set(hopper_code sm_90a)
+set(portable_code ${chips},compute_80)
+set(built_families "")
+if(EXATTN_NVCC)
+    list(APPEND built_families portable)
+    if(90 IN_LIST EXATTN_CUDA_ARCHITECTURES)
+        list(APPEND built_families hopper)
+    endif()
+endif()
+
+set(kernel_options -O3 --compress-mode=size -Xptxas=-v
+    # A variant leaves some shared functions unused, and some values unset on paths that never read them.
+    -diag-suppress=177,549
+    # With GNU's extensions, glibc 2.41 and later declare functions such as rsqrt, which clash with CUDA's.
+    -U_GNU_SOURCE -D_DEFAULT_SOURCE
+    # CUDA's headers include <cmath>, whose special functions would take a third of the time to parse them.
+    -D_GLIBCXX_BITS_SPECFUN_H)
 
 macro(add_image name family source forbidden)
     set(image ${kernel_folder}/${name}/image.fatbin)
-    # 177 and 549: a variant leaves some shared functions unused, and some values unset on paths that never read them.
-    set(command ${EXATTN_NVCC} -fatbin -O3 ${${family}_code} --compress-mode=size -Xptxas=-v
-        -diag-suppress=177,549 -I${kernel_folder}/${name} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+    set(command ${EXATTN_NVCC} -fatbin -arch=compute_${${family}_architecture} -code=${${family}_code} ${kernel_options}
+        -I${kernel_folder}/${name} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
         -MD -MF ${image}.d ${kernel_sources}/${source})
     set(guard "")
     if(EXATTN_STRICT)
@@ -64,7 +80,7 @@ set(f32_type EXA_FLOAT32)
 # `fields` are those of a Variant from its head size on.
 macro(add_row name family source type fields)
     set(symbol 0)
-    if(EXATTN_NVCC)
+    if(${family} IN_LIST built_families AND ${name} MATCHES "${EXATTN_KERNELS}")
         set(symbol exa_${name}_image)
         file(CONFIGURE OUTPUT ${kernel_folder}/${name}/switches.h CONTENT
             "#define KERNEL_NAME ${name}\n#define PTX_TYPE \"${type}\"\nenum { TYPE = ${${type}_type}, ${switches} };\n")
@@ -132,13 +148,10 @@ endmacro()
 
 include(${kernel_sources}/variants.cmake)
 include(${kernel_sources}/portable/variants.cmake)
-set(support 0)
+set(hopper_support 0)
 set(portable_support 0)
-if(EXATTN_NVCC)
-    set(support exa_support_image)
-    set(portable_support exa_portable_support_image)
-    set(kernel_spills "properties for exa_[^,]*, [1-9][0-9]* bytes spill")
-    add_image(support hopper support/support.cu "${kernel_spills}")
-    add_image(portable_support portable support/support.cu "${kernel_spills}")
-endif()
+foreach(family ${built_families})
+    set(${family}_support exa_${family}_support_image)
+    add_image(${family}_support ${family} support/support.cu "properties for exa_[^,]*, [1-9][0-9]* bytes spill")
+endforeach()
 configure_file(${kernel_sources}/table.c.in ${kernel_table} @ONLY)

@@ -6,7 +6,7 @@
 
 // Kernels that are built for the same chips, and launched alike.
 typedef struct {
-    const unsigned char *support_image; // all of support/ and scheduler/
+    const unsigned char *support_image; // all of support/ and scheduler/, or NULL if the build left the family out
     bool takes_maps;                    // its kernels' argument is Arguments, and not Params alone
     bool is_persistent;                 // its CTAs stay and claim tiles, where others take one each
     bool overlaps;                      // programmatic dependent launch
@@ -16,7 +16,7 @@ enum { HOPPER_FAMILY, PORTABLE_FAMILY, FAMILIES };
 
 typedef struct {
     const char *name;
-    const unsigned char *image; // a fatbin, or NULL in a build without nvcc
+    const unsigned char *image; // a fatbin, or NULL if the build left it out
     int32_t family;
     Pass pass;
     int32_t type, head_size, tile_queries, tile_keys, threads;
@@ -35,8 +35,9 @@ static inline int32_t value_size_of(const Variant *variant) {
 // Of the float32 sums of dQ, which are kept in whole boxes.
 static inline int32_t columns_of_sums(const Variant *variant) { return (variant->head_size + 63) / 64 * 64; }
 
-enum { MOST_VARIANTS = 320 };
+enum { MOST_VARIANTS = 384 };
 
+extern const char exa_built_chips[]; // those that have machine code, as nvcc names them
 extern const Family exa_families[FAMILIES];
 extern const Variant exa_variants[];
 extern const int32_t exa_variant_count;

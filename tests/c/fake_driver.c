@@ -12,7 +12,7 @@ struct CUkern_st {
 };
 
 // NOLINTNEXTLINE(misc-use-internal-linkage): the test looks it up
-FakeDriver fake_driver = {.version = 13000, .gpus = FAKE_GPUS, .major = 9};
+FakeDriver fake_driver = {.version = CUDA_VERSION, .gpus = FAKE_GPUS, .major = 9};
 
 static bool initialized;
 static struct CUctx_st primary_contexts[FAKE_GPUS] = {{0}, {1}};
@@ -49,6 +49,7 @@ CUresult cuDriverGetVersion(int *version) { return *version = fake_driver.versio
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
     *name = error == CUDA_ERROR_NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : NULL;
+    if (error == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) *name = "CUDA_ERROR_UNSUPPORTED_PTX_VERSION";
     return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -113,6 +114,7 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
     REQUIRE(!jit_count || (jit_options && jit_values));
     REQUIRE(!count || (options && values));
     REQUIRE((uintptr_t)image % 8 == 0 && *(const uint32_t *)image == 0xBA55ED50); // a fatbin
+    if (fake_driver.refusal) return fake_driver.refusal;
     fake_driver.loads++;
     return *library = (CUlibrary)image, CUDA_SUCCESS;
 }

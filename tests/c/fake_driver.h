@@ -28,6 +28,7 @@ typedef struct {
     // Set by the test.
     int version, gpus, major, minor; // the second GPU is always a Hopper
     int calls_until_failure;         // the call that counts it down to 0 fails
+    CUresult refusal;                // of every image
     CUcontext current;
     void (*on_launch)(const char *kernel, const CUlaunchConfig *config, const void *argument);
 
