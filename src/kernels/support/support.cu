@@ -1,4 +1,10 @@
 // The small kernels around the attention kernels, built and loaded as one.
+
+// The portable image is assembled for several chips, which takes three times as long with the rescues inlined.
+#if __CUDA_ARCH__ < 900
+#define RESCUE_PART static __device__ __noinline__
+#endif
+
 #include "kernels/scheduler/combine.cuh"
 #include "kernels/scheduler/prepare.cuh"
 #include "kernels/support/append.cuh"
