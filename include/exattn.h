@@ -212,6 +212,10 @@ typedef struct exa_problem {
     // Optional, like `lse`: the largest score of the keys that a row sees, -inf if it sees none, and NaN if its LSE is.
     // Only exa_forward takes it.
     exa_tensor row_max;
+
+    // CPU only: so many elements are skipped between two blocks of columns, as k_scale or v_scale has them. The last
+    // axis of k or v counts them too. In ggml's q8_0 the gap is 2, and a head of 128 spans 134.
+    int64_t k_gap, v_gap;
 } exa_problem;
 
 // Each gradient has the shape of what it belongs to. dq, dk and dv are in q's type or float32.

@@ -56,6 +56,9 @@ static exa_status check_and_plan(const exa_problem *problem, const exa_gradients
     }
     const char *name = a->context.device_name;
     a->backend = !name ? backend_of(a->call.device) : strcmp(name, "cpu") == 0 ? &exa_cpu_backend : &exa_cuda_backend;
+    if (a->backend != &exa_cpu_backend && (a->checked.k_scale.gap || a->checked.v_scale.gap))
+        return exa_fail(EXA_UNSUPPORTED, "%c_gap is given, but only the CPU reads rows with gaps",
+                        a->checked.k_scale.gap ? 'k' : 'v');
     a->workspace_bytes = 0;
     return a->call.writes ? a->backend->size_workspace(&a->checked, &a->context, &a->workspace_bytes) : EXA_OK;
 }

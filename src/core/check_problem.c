@@ -68,7 +68,7 @@ static Role cache_role(const Call *call, bool paged, const char *name, Dimension
 
 // What differs between k and v.
 typedef struct {
-    const char *name, *tail, *scales, *both;
+    const char *name, *tail, *scales, *both, *gap;
     Dimension size, columns, tail_columns;
 } CacheNames;
 
@@ -95,20 +95,45 @@ static exa_status check_tail(Call *call, const CacheNames *names, const Role *ow
     return EXA_OK;
 }
 
+static exa_status check_gap(const CacheNames *names, int64_t gap, const exa_tensor *scales) {
+    if (gap < 0 || gap > MAX_HEAD_SIZE)
+        return exa_fail(EXA_INVALID_VALUE, "%s is %" PRId64 ", but must be from 0 to %d", names->gap, gap,
+                        MAX_HEAD_SIZE);
+    if (!gap || given(scales)) return EXA_OK;
+    return exa_fail(EXA_INVALID_VALUE, "%s is given without %s, whose blocks of columns it parts", names->gap,
+                    names->scales);
+}
+
+// As check_tail, for a row that has gaps and no tail.
+static exa_status check_columns_left(Call *call, const CacheNames *names) {
+    int64_t columns = call->sizes[names->columns];
+    if (!call->sizes_from[names->size]) fix_size(call, names->size, columns, names->name);
+    if (columns == call->sizes[names->size]) return EXA_OK;
+    return exa_fail(EXA_INVALID_VALUE,
+                    "%s leaves %" PRId64 " columns of %s, but must leave the head size of q, %" PRId64, names->gap,
+                    columns, names->name, call->sizes[names->size]);
+}
+
 static exa_status check_cache(Call *call, const exa_problem *problem, bool of_values, Problem *p) {
     static const CacheNames all_names[] = {
-        {"k", "k_tail", "k_scale", "k and k_tail", HEAD_SIZE, KEY_COLUMNS, KEY_TAIL},
-        {"v", "v_tail", "v_scale", "v and v_tail", VALUE_SIZE, VALUE_COLUMNS, VALUE_TAIL}};
+        {"k", "k_tail", "k_scale", "k and k_tail", "k_gap", HEAD_SIZE, KEY_COLUMNS, KEY_TAIL},
+        {"v", "v_tail", "v_scale", "v and v_tail", "v_gap", VALUE_SIZE, VALUE_COLUMNS, VALUE_TAIL}};
     const CacheNames *names = &all_names[of_values];
     const exa_tensor *tensor = of_values ? &problem->v : &problem->k;
     const exa_tensor *tail = of_values ? &problem->v_tail : &problem->k_tail;
-    Dimension columns = given(tail) ? names->columns : names->size;
+    const exa_tensor *multipliers = of_values ? &problem->v_scale : &problem->k_scale;
+    const int64_t gap = of_values ? problem->v_gap : problem->k_gap;
+    Scales *scales = of_values ? &p->v_scale : &p->k_scale;
+    TRY(check_gap(names, gap, multipliers));
+    scales->gap = (int32_t)gap;
+    Dimension columns = given(tail) || gap ? names->columns : names->size;
     Role role = cache_role(call, given(&problem->page_table), names->name, columns);
     TRY(exa_check_tensor(call, &role, -1, tensor, of_values ? &p->v : &p->k));
+    TRY(exa_check_scales(call, names->scales, BLOCKWISE, multipliers, &role, tensor, scales));
+    if (scales->gap) call->sizes[columns] -= (multipliers->shape[multipliers->rank - 1] - 1) * gap;
     *(of_values ? &p->v_columns : &p->k_columns) = (int32_t)call->sizes[columns];
-    if (given(tail)) TRY(check_tail(call, names, &role, tensor->type, tail, of_values ? &p->v_tail : &p->k_tail));
-    return exa_check_scales(call, names->scales, BLOCKWISE, of_values ? &problem->v_scale : &problem->k_scale, &role,
-                            tensor, of_values ? &p->v_scale : &p->k_scale);
+    if (given(tail)) return check_tail(call, names, &role, tensor->type, tail, of_values ? &p->v_tail : &p->k_tail);
+    return gap ? check_columns_left(call, names) : EXA_OK;
 }
 
 static exa_status check_inputs(Call *call, const exa_problem *problem, Problem *p) {

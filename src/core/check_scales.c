@@ -29,14 +29,17 @@ static exa_status check_rows(const Call *call, const char *name, const exa_tenso
 static exa_status check_columns(const char *name, const exa_tensor *tensor, const char *owner_name,
                                 const exa_tensor *owner, Scales *scales) {
     int64_t columns = owner->shape[owner->rank - 1], blocks = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
+    if (blocks <= 1) scales->gap = 0;
     if (blocks == 1) return EXA_OK;
+    columns -= (blocks - 1) * scales->gap;
     scales->column_shift = shift_for(columns, blocks);
     int64_t block = (int64_t)1 << scales->column_shift;
     if (block >= COLUMN_STEP && blocks == ceil_div(columns, block)) return EXA_OK;
     return exa_fail(EXA_INVALID_VALUE,
                     "%s has shape %s, with %" PRId64 " values for the %" PRId64
-                    " columns of %s, but must have 1, or one for each block of 16, 32, 64, ... columns",
-                    name, exa_tuple_text(tensor->shape, tensor->rank).text, blocks, columns, owner_name);
+                    " columns of %s%s, but must have 1, or one for each block of 16, 32, 64, ... columns",
+                    name, exa_tuple_text(tensor->shape, tensor->rank).text, blocks, max64(columns, 0), owner_name,
+                    scales->gap ? " that its gaps leave" : "");
 }
 
 exa_status exa_check_scales(Call *call, const char *name, uint8_t traits, const exa_tensor *tensor,

@@ -18,7 +18,7 @@ typedef enum {
     POSITIONS, // the keys of a mask or bias; in a packed call each has its own number
     HEAD_SIZE,
     VALUE_SIZE,
-    KEY_COLUMNS, // these four are the parts of the two sizes above, for a tensor that has a tail
+    KEY_COLUMNS, // these four are the parts of the two sizes above, for a tensor with a tail or gaps
     KEY_TAIL,
     VALUE_COLUMNS,
     VALUE_TAIL,

@@ -33,6 +33,7 @@ typedef struct {
 typedef struct {
     View view;
     int32_t shift, column_shift;
+    int32_t gap; // the tensor's elements between two blocks of columns
 } Scales;
 
 // A checked exa_tangents.

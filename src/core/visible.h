@@ -226,14 +226,24 @@ SHARED float scale_of_column(const Scales *scales, int32_t head, Place place, in
     return view->type == EXA_FLOAT8_E8M0 ? power_of_e8m0(((const uint8_t *)view->data)[index]) : number_at(view, index);
 }
 
+// Where a column lies in its row.
+SHARED int32_t with_gaps(const Scales *scales, int32_t column) {
+#ifdef __CUDACC__ // a GPU refuses gaps
+    return column;
+#else
+    return column + (column >> scales->column_shift) * scales->gap;
+#endif
+}
+
 // What an element of k or v stands for.
 SHARED float key_number(const Problem *p, bool of_values, int32_t head, Place place, int32_t column) {
     const View *view = of_values ? &p->v : &p->k, *tail = of_values ? &p->v_tail : &p->k_tail;
     int32_t past = column - (of_values ? p->v_columns : p->k_columns);
     bool in_tail = present(tail) && past >= 0;
-    if (in_tail) view = tail, column = past;
-    float x = number_at(view, index_of(view, place.batch, head, place.row, column));
-    return in_tail ? x : x * scale_of_column(of_values ? &p->v_scale : &p->k_scale, head, place, column);
+    const Scales *scales = of_values ? &p->v_scale : &p->k_scale;
+    if (in_tail) view = tail;
+    float x = number_at(view, index_of(view, place.batch, head, place.row, in_tail ? past : with_gaps(scales, column)));
+    return in_tail ? x : x * scale_of_column(scales, head, place, column);
 }
 
 SHARED bool is_same_view(const View *a, const View *b) {
@@ -249,7 +259,7 @@ SHARED bool values_lie_in_keys(const Problem *p) {
                                            : !present(&p->k_tail) || p->v_columns <= p->k_columns;
     return is_same_view(&p->k, &p->v) && (p->k.data ? p->value_size <= p->head_size : p->value_size < p->head_size) &&
            is_same_view(&p->k_scale.view, &p->v_scale.view) && p->k_scale.shift == p->v_scale.shift &&
-           p->k_scale.column_shift == p->v_scale.column_shift && tails_agree;
+           p->k_scale.column_shift == p->v_scale.column_shift && p->k_scale.gap == p->v_scale.gap && tails_agree;
 }
 
 #endif

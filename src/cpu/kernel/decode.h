@@ -44,7 +44,7 @@ static Queue queue_strip(const Walk *walk, Stream stream, const char **list) {
         for (int64_t key = 0; key < keys; key++)
             for (int64_t head = 0; head < heads; head++) *end++ = first[key] + head * stride;
     }
-    return (Queue){.next = list, .end = end, .bytes = stream.source.own_columns * type_bytes(view->type)};
+    return (Queue){.next = list, .end = end, .bytes = spanned_columns(stream.source) * type_bytes(view->type)};
 }
 
 // Other rows pass through a strip of floats in L1.

@@ -12,8 +12,8 @@ INLINE Floats multiply_words(float a, Floats b, Floats sums) { return multiply_a
 INLINE Ints finite_elements(Floats words) { return is_finite(words); }
 INLINE Floats element_of(Floats words, int32_t index) { return words; }
 
-static void load_operands(Matrix from, int32_t rows, int32_t columns, const float *scales, float *to, int64_t pitch) {
-    load_scaled_rows(from, rows, columns, scales, to, pitch);
+static void load_operands(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch) {
+    load_rows(from, rows, columns, to, pitch);
 }
 
 static void scale_operands(float *rows, int32_t count, int32_t columns, int64_t pitch, float scale) {

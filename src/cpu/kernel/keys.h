@@ -1,4 +1,4 @@
-// Finding and loading rows of q, k and v. Pages, lists, scales and tails end here.
+// Finding and loading rows of q, k and v. Pages, lists, scales, gaps and tails end here.
 #ifndef EXA_CPU_KERNEL_KEYS_H
 #define EXA_CPU_KERNEL_KEYS_H
 
@@ -12,7 +12,7 @@ typedef struct {
     int32_t columns;
     bool as_operands;    // not as floats
     int32_t own_columns; // the tail has the others
-    const View *tail;    // NULL unless the rows are blockwise; it may still be absent
+    const View *tail;
 } Source;
 
 static Source whole_source(const View *view, const Scales *scales, int32_t columns) {
@@ -22,11 +22,11 @@ static Source whole_source(const View *view, const Scales *scales, int32_t colum
 static Source query_source(const Problem *p) { return whole_source(&p->q, &p->q_scale, p->head_size); }
 
 static Source key_source(const Problem *p) {
-    return (Source){&p->k, &p->k_scale, p->head_size, false, p->k_columns, is_blockwise(p, false) ? &p->k_tail : NULL};
+    return (Source){&p->k, &p->k_scale, p->head_size, false, p->k_columns, &p->k_tail};
 }
 
 static Source value_source(const Problem *p) {
-    return (Source){&p->v, &p->v_scale, p->value_size, false, p->v_columns, is_blockwise(p, true) ? &p->v_tail : NULL};
+    return (Source){&p->v, &p->v_scale, p->value_size, false, p->v_columns, &p->v_tail};
 }
 
 static Source as_operands(Source source) {
@@ -34,34 +34,31 @@ static Source as_operands(Source source) {
     return source;
 }
 
-// Operands are floats wherever there are 8 bits. Blocks and the tail start at whole vectors.
-static void load_blockwise(Source source, Place place, int32_t head, int32_t count, float *to, int64_t pitch) {
-    const Scales *scales = source.scales;
-    const int32_t columns = source.own_columns, width = scales->column_shift ? 1 << scales->column_shift : columns;
-    load_rows(matrix_at(source.view, place.batch, head, place.row, 0), count, columns, to, pitch);
-    for (int32_t row = 0; present(&scales->view) && row < count; row++)
-        for (int32_t column = 0; column < columns; column += width) {
-            float scale = scale_of_column(scales, head, (Place){place.batch, place.row + row}, column);
-            scale_rows(to + row * pitch + column, 1, min32(width, columns - column), 0, scale);
-        }
-    if (present(source.tail))
-        load_rows(matrix_at(source.tail, place.batch, head, place.row, 0), count, source.columns - columns,
-                  to + columns, pitch);
+// Of a row of the view, from its first column to its last.
+static int32_t spanned_columns(Source source) {
+    return source.scales ? with_gaps(source.scales, source.own_columns - 1) + 1 : source.own_columns;
 }
 
-// Up to BLOCK_KEYS rows of one head, times their scales.
+// Up to BLOCK_KEYS rows of one head, times their scales. Blocks and the tail start at whole vectors.
 static void load_tokens(Source source, Place place, int32_t head, int32_t count, float *to, int64_t pitch) {
-    if (source.tail) {
-        load_blockwise(source, place, head, count, to, pitch);
-        return;
+    const Scales *scales = source.scales;
+    const int32_t columns = source.own_columns;
+    if (!scales || !present(&scales->view)) {
+        Matrix from = matrix_at(source.view, place.batch, head, place.row, 0);
+        (source.as_operands ? load_operands : load_rows)(from, count, columns, to, pitch);
+    } else { // operands are floats wherever there are 8 bits
+        const int32_t width = scales->column_shift ? 1 << scales->column_shift : columns;
+        for (int32_t column = 0; column < columns; column += width) {
+            float factors[BLOCK_KEYS];
+            for (int32_t row = 0; row < count; row++)
+                factors[row] = scale_of_column(scales, head, (Place){place.batch, place.row + row}, column);
+            load_scaled_rows(matrix_at(source.view, place.batch, head, place.row, with_gaps(scales, column)), count,
+                             min32(width, columns - column), factors, to + column, pitch);
+        }
     }
-    float scales[BLOCK_KEYS];
-    bool scaled = source.scales && present(&source.scales->view);
-    for (int32_t row = 0; scaled && row < count; row++)
-        scales[row] = scale_at(source.scales, place.batch, head, place.row + row);
-    Matrix from = matrix_at(source.view, place.batch, head, place.row, 0);
-    (source.as_operands ? load_operands : load_scaled_rows)(from, count, source.columns, scaled ? scales : NULL, to,
-                                                            pitch);
+    if (columns < source.columns)
+        load_rows(matrix_at(source.tail, place.batch, head, place.row, 0), count, source.columns - columns,
+                  to + columns, pitch);
 }
 
 // Keys that follow one another in one page, or in a cache without pages.

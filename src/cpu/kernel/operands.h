@@ -24,8 +24,8 @@ typedef struct {
 INLINE Floats multiply_words(float a, Floats b, Floats sums);
 // Ones over the elements that are finite.
 INLINE Ints finite_elements(Floats words);
-// As load_scaled_rows.
-static void load_operands(Matrix from, int32_t rows, int32_t columns, const float *scales, float *to, int64_t pitch);
+// As load_rows.
+static void load_operands(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch);
 // Multiplies by as much of `scale` as the words can take without being rounded again. Products apply the rest.
 static void scale_operands(float *rows, int32_t count, int32_t columns, int64_t pitch, float scale);
 static float rest_of_scale(float scale);

@@ -32,9 +32,7 @@ static Floats gather_pairs(Matrix from, int32_t row, int32_t column, int32_t cou
     return round_in_turn(halves[0], halves[1]);
 }
 
-// Only 8-bit types have scales, and those never come here.
-static void load_operands(Matrix from, int32_t rows, int32_t columns, const float *scales, float *to, int64_t pitch) {
-    (void)scales;
+static void load_operands(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch) {
     bool as_they_are = from.type == EXA_BFLOAT16 && from.column_stride == 2;
     for (int32_t row = 0; row < rows; row++, to += pitch)
         for (int32_t c = 0; c < columns; c += PAIR_LANES) {

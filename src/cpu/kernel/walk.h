@@ -117,8 +117,8 @@ static void load_block(Walk *walk) {
 static void expect_next_block(const Walk *walk) {
     const Problem *p = walk->problem;
     Range keys = next_block(walk);
-    if (!walk->block.values_in_keys) expect_source(walk, keys, &p->v, p->v_columns);
-    expect_source(walk, keys, &p->k, p->k_columns);
+    if (!walk->block.values_in_keys) expect_source(walk, keys, &p->v, spanned_columns(value_source(p)));
+    expect_source(walk, keys, &p->k, spanned_columns(key_source(p)));
     walk->ahead->lasting = walk->ahead->count;
 }
 
