@@ -143,8 +143,9 @@ static exa_status check_shape(Call *call, const Role *role, const Form *form, co
             if (size == call->sizes[d] || (size == 1 && may_be_one)) continue;
             return exa_fail(EXA_INVALID_VALUE,
                             "%s has shape %s, read as (%s), but its %s must be %s%" PRId64 " to %s %s", NAME(operand),
-                            SHAPE(tensor), form_text(form).text, dimensions[d].name, may_be_one ? "1 or " : "",
-                            call->sizes[d], may_be_one ? "broadcast with" : "match", call->sizes_from[d]);
+                            SHAPE(tensor), form_text(form).text, dimensions[d].name,
+                            may_be_one && call->sizes[d] != 1 ? "1 or " : "", call->sizes[d],
+                            may_be_one ? "broadcast with" : "match", call->sizes_from[d]);
         }
         if (dimensions[d].least == dimensions[d].most && size != dimensions[d].most)
             return exa_fail(EXA_INVALID_VALUE, "%s has shape %s, read as (%s), but its %s must be %d", NAME(operand),

@@ -11,9 +11,8 @@ pytestmark = pytest.mark.unguarded
 ROOT = Path(__file__).parents[2]
 EXAMPLE = re.compile(r"^```python\n(?P<code>.*?)^```\n(?:\n?```text\n(?P<output>.*?)^```$)?", re.MULTILINE | re.DOTALL)
 PYTHON_FENCE = re.compile(r"```+ *py", re.IGNORECASE)
-PAGES = [
-    page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if PYTHON_FENCE.search(page.read_text())
-]
+MANUAL = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = [page for page in MANUAL if PYTHON_FENCE.search(page.read_text())]
 
 
 @pytest.mark.only_on("cpu")
@@ -36,3 +35,22 @@ def test_every_picture_comes_from_a_call():
     _, *calls = EXAMPLE.finditer(text)
     assert all(call["output"] and "show(exattn.attention(" in call["code"] for call in calls)
     assert len(calls) == text.count("```text") > 0
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in MANUAL:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
