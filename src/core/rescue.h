@@ -12,6 +12,11 @@
 #include "core/score.h"
 #include "core/visible.h"
 
+// Of the larger functions, which a file may choose not to inline.
+#ifndef RESCUE_PART
+#define RESCUE_PART SHARED
+#endif
+
 // Every condition around a team's exchanges goes through this. A compiler that doubts whether a warp stays together
 // here doubts it in the whole kernel, and gives up its uniform registers.
 SHARED bool agreed(bool x) { return votes(x); }
@@ -56,13 +61,13 @@ SHARED TensorRow row_of_member(TensorRow own, int32_t member) {
 
 SHARED int64_t index_in(TensorRow row, int32_t column) { return row.start + column * row.view->stride[COLUMN]; }
 
-SHARED float number_in(TensorRow row, int32_t column) {
+RESCUE_PART float number_in(TensorRow row, int32_t column) {
     if (row.blockwise) return key_number(row.blockwise, row.of_values, row.head, row.place, column);
     return number_at(row.view, index_in(row, column));
 }
 
 // Each member that wants it gets the product of its own two rows.
-SHARED double dot_own_rows(TensorRow a, TensorRow b, int32_t columns, bool wanted) {
+RESCUE_PART double dot_own_rows(TensorRow a, TensorRow b, int32_t columns, bool wanted) {
     double mine = 0;
     ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
         int32_t asker = first_voter(left);
@@ -93,7 +98,7 @@ SHARED bool is_lost(TensorRow result, int32_t column) {
 }
 
 // Returns whether anything is lost.
-SHARED bool open_slice(Slice *slice, TensorRow result, int32_t first, int32_t end) {
+RESCUE_PART bool open_slice(Slice *slice, TensorRow result, int32_t first, int32_t end) {
     bool any = false;
     slice->first = first + warp_lane(),
     slice->count = min32((end - slice->first + WARP_LANES - 1) / WARP_LANES, OWN_COLUMNS);
@@ -103,7 +108,7 @@ SHARED bool open_slice(Slice *slice, TensorRow result, int32_t first, int32_t en
 }
 
 // Adds the own row of each member that wants it, times that member's weight.
-SHARED void add_own_rows(Slice *slice, TensorRow row, double weight, bool wanted) {
+RESCUE_PART void add_own_rows(Slice *slice, TensorRow row, double weight, bool wanted) {
     ROLLED_FOR (uint32_t left = votes(wanted); left; left &= left - 1) {
         TensorRow from = row_of_member(row, first_voter(left));
         double times = OF_LANE(weight, first_voter(left));
@@ -122,7 +127,7 @@ SHARED int32_t open_question(const Slice *slice) {
 }
 
 // `rest` is the result's, and may be absent.
-SHARED void close_slice(const Slice *slice, TensorRow result, const TensorRow *rest, double factor) {
+RESCUE_PART void close_slice(const Slice *slice, TensorRow result, const TensorRow *rest, double factor) {
     ROLLED_FOR (int32_t i = 0; i < slice->count; i++) {
         if (!slice->lost[i]) continue;
         float x = (float)(slice->sums[i] * factor);
@@ -164,7 +169,7 @@ SHARED float bias_of(const Rescue *r, Pair pair) {
 }
 
 // The row and the key may lie past the sequence's. A score function may bring back a key whose bias is -inf.
-SHARED Pair pair_at(const Rescue *r, int32_t head, int32_t row, int32_t key) {
+RESCUE_PART Pair pair_at(const Rescue *r, int32_t head, int32_t row, int32_t key) {
     const TileMask *mask = &r->p->tile_mask;
     Pair pair = {head, row, key, {-1, 0}};
     int32_t token = r->s->q_start + row;
@@ -184,7 +189,7 @@ SHARED Range walk_of_row(const Rescue *r, int32_t row) {
     return walks_picks(r) ? picks : keys_of_row(r->p, r->s, r->batch, row);
 }
 
-SHARED Pair pair_in_walk(const Rescue *r, int32_t head, int32_t row, int32_t n) {
+RESCUE_PART Pair pair_in_walk(const Rescue *r, int32_t head, int32_t row, int32_t n) {
     Range all = {0, r->s->keys};
     if (walks_picks(r)) n = picked_key(r->p, r->batch, key_head_of(r->p, head), r->s->q_start + row, all, n);
     return pair_at(r, head, row, n);
@@ -220,7 +225,7 @@ SHARED float through_function(const Rescue *r, Pair pair, float score, float *sl
 
 // Also gives the derivative of the soft cap and the score function. A bias is added in float32, as the kernels do,
 // where a huge one absorbs a score.
-SHARED float score_of(const Rescue *r, Pair pair, float *slope) {
+RESCUE_PART float score_of(const Rescue *r, Pair pair, float *slope) {
     const Problem *p = r->p;
     double product =
         dot_own_rows(query_row(r, &p->q, pair.head, pair.row), key_row(r, false, pair), r->key_size, is_seen(pair));
@@ -253,7 +258,7 @@ SHARED float dropout_factor(const Rescue *r, Pair pair) {
 }
 
 // Stops at a NaN. `largest` is of the keys' scores, without the sink.
-SHARED FineLse count_scores(const Rescue *r, int32_t head, int32_t row, float *largest) {
+RESCUE_PART FineLse count_scores(const Rescue *r, int32_t head, int32_t row, float *largest) {
     const View *sinks = &r->p->sinks;
     Range keys = walk_of_row(r, row);
     float sink = present(sinks) ? number_at(sinks, index_of(sinks, 0, head, 0, 0)) : -INFINITY, slope;
