@@ -75,6 +75,8 @@ def attention(
     key_block: int = 1,
     k_tail: Array | None = None,
     v_tail: Array | None = None,
+    k_gap: int | None = None,
+    v_gap: int | None = None,
     score: Callable[..., Any] | None = None,
     return_max: bool = False,
 ) -> Any:
@@ -117,6 +119,8 @@ def attention(
             positions in its sequence. -1 names none, and a key that is named twice counts twice.
         key_block: An index n names the keys from n * key_block up to the next block.
         k_tail, v_tail: Further columns of an 8-bit k or v, unscaled, in q's type (bfloat16 if q has 8 bits).
+        k_gap, v_gap: So many elements are skipped between two blocks of columns of k_scale or v_scale, as in ggml's
+            q8_0. The last axis of k or v counts them too. CPU only.
         score: A function of (score, batch, head, query, key) that gives the new score, after the bias. The last two
             count within a sequence, and -inf hides the key. Tensors that it captures get gradients. PyTorch only.
         return_max: Also return each row's largest score, shaped like the LSE. It has no gradient.

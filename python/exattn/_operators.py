@@ -4,7 +4,7 @@ Result shapes are cut from the inputs' shapes whatever their rank, so that it is
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 from exattn import _native
 from exattn._frameworks.base import Array, Arrays, Framework, Problem
@@ -23,6 +23,9 @@ def value_shape(problem: Problem) -> tuple[Any, ...]:
     """The last axis of the output, or nothing if v has none."""
     values = tuple(getattr(problem["v"], "shape", ()))[-1:]
     tail = tuple(getattr(problem["v_tail"], "shape", ()))[-1:] if "v_tail" in problem else ()
+    blocks = tuple(getattr(problem.get("v_scale"), "shape", ()))[-1:] if "v_gap" in problem else ()
+    if values and blocks and isinstance(problem["v_gap"], SupportsIndex):
+        values = (min(max(values[0] - (blocks[0] - 1) * problem["v_gap"], 0), values[0]),)
     return (values[0] + tail[0],) if values and tail else values
 
 
@@ -30,7 +33,8 @@ def add_results(framework: Arrays, problem: Problem, with_lse: bool) -> None:
     q = problem["q"]
     shape = q.shape
     if "out" not in problem:
-        values = value_shape(problem) if "v_tail" in problem else getattr(problem["v"], "shape", ())
+        is_plain = "v_tail" not in problem and "v_gap" not in problem
+        values = getattr(problem["v"], "shape", ()) if is_plain else value_shape(problem)
         has_8_bits = getattr(q.dtype, "itemsize", None) == 1
         if has_8_bits or (values and shape and values[-1] != shape[-1]):
             out_shape = (*shape[:-1], *values[-1:])

@@ -75,6 +75,8 @@ OPTIONS = {
     "v_tail": Option("v_tail", "array", WHOLE, 4, "out"),
     # No field either: out and lse are this problem's own, not merged ones, so its gradients can be differentiated.
     "own_results": Option(None, "flag", SHARED, default=False),
+    "k_gap": Option("k_gap", "integer", SHARED),
+    "v_gap": Option("v_gap", "integer", SHARED),
 }
 SCALES = ("q_scale", "k_scale", "v_scale")  # arrays, for which a caller may give numbers
 

@@ -73,6 +73,8 @@ static const Field FIELDS[] = {
     PROBLEM(k_tail, INPUT),
     PROBLEM(v_tail, INPUT),
     PROBLEM(row_max, RESULT),
+    PROBLEM(k_gap, INTEGER),
+    PROBLEM(v_gap, INTEGER),
     {"score.steps", "score.steps", STEPS, offsetof(Call, steps), 0},
     {"score.tables", "score.tables", TABLES, offsetof(Call, tables), 0},
     {"spare_multiprocessors", "spare_multiprocessors", INTEGER, offsetof(Call, spare_multiprocessors), 0},

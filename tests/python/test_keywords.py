@@ -67,6 +67,12 @@ def tail_of(name):
     return [Sample(normal(2, 5, 5, 8), None, beside, False)]
 
 
+def gap_of(name):
+    beside = {"q": normal(2, 5, 5, 32)} if name == "k" else {}
+    beside |= {name: (normal(2, 5, 5, 34) * 20).to(torch.int8), f"{name}_scale": normal(2, 5, 5, 2) / 20}
+    return [Sample(2, None, beside, False)]
+
+
 SAMPLES = {
     "causal": [Sample(True, {"causal": 1})],
     "window": [Sample((2, None), {"window[0]": 2, "window[1]": -1}), Sample((0, 1), {"window[0]": 0, "window[1]": 1})],
@@ -100,6 +106,8 @@ SAMPLES = {
     "key_block": [Sample(2, None, {"key_indices": INDICES // 2})],
     "k_tail": tail_of("k"),
     "v_tail": tail_of("v"),
+    "k_gap": gap_of("k"),
+    "v_gap": gap_of("v"),
     "score": [Sample(lambda s, b, h, i, j: s * 2, {"score.tables": ()})],
     "return_max": [Sample(True, {"row_max": exattn.attention(Q, K, V, return_max=True)[1]}, None, False)],
     # Those of `backward` alone.
