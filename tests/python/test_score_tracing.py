@@ -278,6 +278,24 @@ def test_wide_integers_are_exact_or_refused():
     assert new_scores(lambda s, b, h, i, j: s + (s + 1e12).long() % 7, scores).isnan().all()
 
 
+def repeated(function, times, x):
+    for _ in range(times):
+        x = function(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t, s, b, h, i, j: repeated(lambda x: (x + x) / 2, 40, s + t.normal("key", KEYS)[j]),
+        lambda t, s, b, h, i, j: s + repeated(lambda x: (x + x) / 2, 30, (i * j).sin()),
+        lambda t, s, b, h, i, j: torch.where(repeated(lambda x: x & x, 40, (i < 30) & (j > 3)), s, -INF),
+    ],
+)
+def test_a_value_that_is_used_twice_is_traced_once(backend, function):
+    check(backend, function)
+
+
 class StraightThrough(torch.autograd.Function):
     forward = staticmethod(lambda context, x: x.round())
     backward = staticmethod(lambda context, gradient: gradient)
@@ -304,6 +322,10 @@ TRAINED = torch.zeros(99, requires_grad=True)
         (lambda s, b, h, i, j: None, TypeError, "one number for each score"),
         (lambda s, b, h, i, j: TRAINED * h, TypeError, "one number for each score"),
         (lambda s, b, h, i, j: sum(torch.sin(s * n) for n in range(99)), NotImplementedError, "steps"),
+        (lambda s, b, h, i, j: repeated(torch.sin, 3000, s), NotImplementedError, "3000 operations.*too long"),
+        (lambda s, b, h, i, j: s + repeated(torch.sin, 3000, j), NotImplementedError, "3001 operations.*too long"),
+        (lambda s, b, h, i, j: s if s.is_cuda else -s, NotImplementedError, "the property is_cuda"),
+        (lambda s, b, h, i, j: s + TRAINED.detach().numpy()[j], NotImplementedError, "NumPy"),
         ("s + 1", TypeError, "score must be a function"),
     ],
 )

@@ -9,6 +9,8 @@ import torch
 
 from exattn._frameworks.pytorch.score.graph import MIXED, PLANE, QUERY, SCORE, Graph, Node
 
+_MOST_TERMS = 256  # before they are merged. A sum that is used twice doubles them
+
 
 class Term(NamedTuple):
     node: Node
@@ -89,6 +91,8 @@ class _Algebra:
         return self.graph.apply(operation, _wide(self.graph, a), _wide(self.graph, b) if b.value is None else b.value)
 
     def added(self, a: _Sum, b: _Sum) -> _Sum:
+        if len(a.terms + b.terms + a.conditions + b.conditions) > _MOST_TERMS:
+            raise _NoFormError
         gain = self.arithmetic("add", a.gain, b.gain) if a.gain and b.gain else a.gain or b.gain
         return _Sum(gain, a.terms + b.terms, a.conditions + b.conditions)
 
@@ -110,7 +114,7 @@ class _Algebra:
             kept, keeps = (chosen, condition) if other.value == -math.inf else (other, fails)
             return self.added(self.sum_of(kept), _Sum(None, (), (keeps,)))
         a, b = self.sum_of(chosen), self.sum_of(other)
-        if not (a.gain and b.gain):
+        if not (a.gain and b.gain) or len(a.conditions + b.conditions) > _MOST_TERMS:
             raise _NoFormError
         shared, only_a, only_b = [], [], list(b.terms)
         for term in a.terms:
@@ -128,11 +132,16 @@ class _Algebra:
         return _Sum(gain, tuple(shared), tuple(conditions))
 
 
-def _conjuncts(graph: Graph, condition: Node, is_negated: bool = False) -> Iterator[Node]:
+def _conjuncts(graph: Graph, condition: Node, seen: set[tuple[Node, bool]], is_negated: bool = False) -> Iterator[Node]:
+    if (condition, is_negated) in seen:
+        return
+    seen.add((condition, is_negated))
     splits = ("bitwise_or", "logical_or") if is_negated else ("bitwise_and", "logical_and")
     if graph.kind(condition) == MIXED and condition.operation in (*splits, "logical_not"):
         for operand in condition.operands:
-            yield from _conjuncts(graph, graph.cast(operand, torch.bool), is_negated ^ (len(condition.operands) == 1))
+            yield from _conjuncts(
+                graph, graph.cast(operand, torch.bool), seen, is_negated ^ (len(condition.operands) == 1)
+            )
     elif condition.value is None or condition.value == is_negated:
         yield graph.apply("logical_not", condition) if is_negated else condition
 
@@ -148,7 +157,7 @@ def fast_form(graph: Graph, result: Node) -> tuple[Node, list[Term]] | None:
     groups: dict[int, tuple[list[Term], list[Node]]] = {}
     for term in terms:
         groups.setdefault(graph.kind(term.node) or QUERY, ([], []))[0].append(term)
-    for condition in (part for whole in conditions for part in _conjuncts(graph, whole)):
+    for condition in (part for whole in conditions for part in _conjuncts(graph, whole, set())):
         groups.setdefault(graph.kind(condition) or QUERY, ([], []))[1].append(condition)
     merged = []
     for alike, keeps in groups.values():

@@ -9,7 +9,7 @@ from torch import Tensor
 from exattn._frameworks.pytorch.score.compiler import hidden_from_the_compiler
 from exattn._frameworks.pytorch.score.graph import Sizes
 from exattn._frameworks.pytorch.score.program import write_program
-from exattn._frameworks.pytorch.score.reading import Record, read
+from exattn._frameworks.pytorch.score.reading import Record, read, refusal
 from exattn._frameworks.pytorch.score.tables import Tables
 
 PlainSizes: TypeAlias = tuple[int, int, int, int, bool, bool]  # the fields of Sizes
@@ -22,9 +22,12 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(64)
 def plan_of(record: Record, sizes: PlainSizes) -> Plan:
-    graph, result = read(record, Sizes(*sizes))
-    steps, tables = write_program(graph, result)
-    return Plan(tuple(steps), Tables(graph, tables))
+    try:
+        graph, result = read(record, Sizes(*sizes))
+        steps, tables = write_program(graph, result)
+        return Plan(tuple(steps), Tables(graph, tables))
+    except RecursionError:
+        raise refusal(f"{len(record[0])} operations", "their chain is too long; compute a table beforehand") from None
 
 
 @hidden_from_the_compiler

@@ -4,6 +4,7 @@ This happens at every call, so the function's Python values and tensors are neve
 so it keeps to plain Python.
 """
 
+import inspect
 import operator
 import traceback
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ from exattn._frameworks.pytorch.score.reading import (
     refusal,
 )
 
+_PROPERTIES = frozenset(name for name, x in inspect.getmembers(Tensor) if not callable(x))
+
 
 class Symbol:
     """Stands for a tensor that depends on the function's arguments."""
@@ -41,6 +44,8 @@ class Symbol:
             raise AttributeError(name)
         if name in ("item", "tolist", "numpy"):
             _refuse_value(f"{name}()")
+        if name in _PROPERTIES:
+            raise refusal(f"the property {name}", "only dtype, device, shape and ndim are known")
 
         def method(*args: Any, **kwargs: Any) -> Symbol:
             result = self._recording.call(name.removesuffix("_"), (self, *args), kwargs)
@@ -97,6 +102,9 @@ class Symbol:
 
     def __float__(self) -> NoReturn:
         _refuse_value("float() or a function of the math module")
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse_value("a conversion to NumPy, or an index into its arrays,")
 
     __hash__ = object.__hash__
     __array_ufunc__ = None  # so that NumPy's numbers leave an operator to the symbol
