@@ -14,11 +14,16 @@ typedef struct {
     const exa_tangents *tangents;
 } Pass;
 
+static exa_context any_gpu(void) {
+    int64_t spare = errs() ? ONE_OF(132, extreme_integer()) : ONE_OF(0, 0, 16, 131);
+    return (exa_context){sizeof(exa_context), .device_name = "h100", .spare_multiprocessors = spare};
+}
+
 static void explain_on_gpu(const Pass *pass) {
     exa_explanation e = {.size = sizeof e};
+    exa_context gpu = any_gpu();
     clear_message();
-    exa_status status =
-        exa_explain(pass->problem, pass->gradients, &(exa_context){sizeof(exa_context), .device_name = "h100"}, &e);
+    exa_status status = exa_explain(pass->problem, pass->gradients, &gpu, &e);
     if (status == EXA_UNSUPPORTED && *exa_last_error()) return; // a GPU takes less than a CPU
     expect_message_or_success("exa_explain", status);
     EXPECT(e.least_bytes >= 0 && e.operations >= 0 && isfinite(e.arithmetic_seconds + e.memory_seconds + e.l2_seconds),
@@ -26,9 +31,13 @@ static void explain_on_gpu(const Pass *pass) {
 }
 
 static size_t plan_tangents(const Pass *pass, const exa_context *context) {
-    size_t bytes = 0;
+    size_t bytes = 0, on_gpu = 0;
+    exa_context gpu = any_gpu();
     clear_message();
-    exa_status status = exa_tangent_workspace_size(pass->problem, pass->gradients, pass->tangents, context, &bytes);
+    exa_status status = exa_tangent_workspace_size(pass->problem, pass->gradients, pass->tangents, &gpu, &on_gpu);
+    if (status != EXA_UNSUPPORTED) expect_message_or_success("exa_tangent_workspace_size", status);
+    clear_message();
+    status = exa_tangent_workspace_size(pass->problem, pass->gradients, pass->tangents, context, &bytes);
     expect_message_or_success("exa_tangent_workspace_size", status);
     return bytes;
 }
@@ -89,7 +98,7 @@ void fuzz_attention(void) {
     make_scene(&s);
     const exa_problem *p = &s.problem;
     Pass pass = {.problem = as_passed(&s.problem)};
-    try_pass(&(Trial){FORWARD, &pass, run_pass, .outputs = {&p->out, &p->lse, &p->row_max}});
+    try_pass(&(Trial){FORWARD, &pass, run_pass, .outputs = {&p->out, &p->lse, &p->row_max, &p->out_rest}});
     if (s.is_served && !errs()) return;
 
     // The backward pass trusts these two, and must survive any.

@@ -4,7 +4,7 @@
 
 #include <float.h>
 
-enum { MOST_WORK = 3 << 20, LANES = 16 };
+enum { MOST_WORK = 3 << 20, LANES = 16, LATENT_KEYS = 576, LATENT_VALUES = 512 };
 
 static int64_t near_a_tile(void) { return ONE_OF(64, 64, 96, 128, 128, 192, 256) + between(0, 1); }
 static int64_t any_head_size(void) { return one_in(2) ? between(1, 72) : ONE_OF(8, 16, 32, 32, 64, 96, 128); }
@@ -13,7 +13,7 @@ static void choose_sizes(Scene *s, int64_t *group) {
     s->batch = any_batch(between(1, 3)), s->kv_heads = between(1, 2), *group = ONE_OF(1, 1, 2, 3);
     s->type = any_float(), s->head_size = any_head_size();
     s->queries = between(1, 70), s->keys = one_in(3) ? near_a_tile() - 1 : between(1, 300);
-    int64_t kind = between(1, 16);
+    int64_t kind = between(1, 18);
     if (kind <= 7) { // whole panels, mostly in the type that has kernels of its own
         s->queries = one_in(2) ? near_a_tile() : between(64, 200);
         s->type = kind <= 5 ? EXA_BFLOAT16 : s->type;
@@ -25,8 +25,13 @@ static void choose_sizes(Scene *s, int64_t *group) {
         s->queries = between(0, 4), s->keys = between(0, 4);
     } else if (kind == 13) {
         s->head_size = between(129, 600), s->queries = between(1, 70), s->keys = between(1, 20);
+    } else if (kind == 14) {
+        s->head_size = LATENT_KEYS, s->queries = between(1, 2), s->kv_heads = 1, *group = ONE_OF(4, 16, 40);
+    } else if (kind == 15 && one_in(3)) { // sums of more than one segment
+        s->batch.batch = s->kv_heads = *group = 1, s->head_size = between(1, 2);
+        s->queries = between(1, 8), s->keys = between(16385, 18000);
     }
-    s->value_size = one_in(3) ? any_head_size() : s->head_size;
+    s->value_size = s->head_size == LATENT_KEYS ? LATENT_VALUES : one_in(3) ? any_head_size() : s->head_size;
 }
 
 static int64_t work_of(const Scene *s, int64_t group) {
@@ -46,7 +51,7 @@ static void take_sizes(Scene *s) {
     s->heads = s->kv_heads * or_vast(group) + errs();
     s->queries = or_vast(s->queries), s->keys = or_vast(s->keys);
     s->head_size = or_vast(s->head_size), s->value_size = or_vast(s->value_size);
-    s->is_served = one_in(3);
+    s->is_served = one_in(s->queries <= 5 ? 2 : 3);
     if (s->is_served && one_in(2)) s->page_size = max64(or_vast(ONE_OF(1, 3, 16, 16, 48, 128, 200)), 1);
     if (s->page_size) s->keys = round_up(s->keys, s->page_size);
 }
@@ -101,41 +106,60 @@ static void add_page_table(Scene *s, int64_t pages) {
 }
 
 static int32_t cache_type(const Scene *s) {
-    if (!s->is_served || one_in(2)) return s->type;
-    return s->type == EXA_FLOAT32 && one_in(2) ? any_float() : any_8_bits();
+    if (is_eight_bit(s->problem.q.type) && one_in(2)) return s->problem.q.type;
+    if (!s->is_served || one_in(3)) return s->type;
+    return s->type == EXA_FLOAT32 && one_in(3) ? any_float() : any_8_bits();
 }
 
 // `columns` is 1 where scales do not run along a row.
-static exa_tensor new_scales(const exa_tensor *owner, Batch batch, int64_t rows, int64_t heads, int64_t columns) {
-    bool is_given = is_eight_bit(owner->type) ? owner->type == EXA_INT8 || !one_in(4) : errs() && one_in(4);
+static exa_tensor new_scales(int32_t type, Batch batch, int64_t rows, int64_t heads, int64_t columns) {
+    bool is_given = type == EXA_INT8 ? !errs() : is_eight_bit(type) ? !one_in(4) : errs() && one_in(4);
     if (!is_given) return (exa_tensor){0};
-    Shape shape = scales_shape(batch, rows, heads);
-    if ((columns == 1 && !errs()) || one_in(2)) return new_input(EXA_FLOAT32, shape);
-    if (shape.rank) shape.axes[shape.rank - 1] = ceil_div(columns, errs() ? 8 : ONE_OF(16, 32, 128));
-    return new_input(one_in(3) ? EXA_FLOAT8_E8M0 : any_float(), shape);
+    Shape shape = scales_shape(batch, errs() ? rows / 3 : rows, heads);
+    if ((columns == 1 && !errs()) || one_in(3)) return new_input(EXA_FLOAT32, shape);
+    if (shape.rank) shape.axes[shape.rank - 1] = ceil_div(columns, errs() ? 8 : ONE_OF(16, 32, 32, 64, 128));
+    return new_input(one_in(4) ? EXA_FLOAT8_E8M0 : any_float(), shape);
 }
 
-static void add_cache(const Scene *s, Batch batch, int64_t rows, int64_t size, exa_tensor *own, exa_tensor *scales,
-                      exa_tensor *tail) {
+// Scales may be malformed.
+static int64_t count_gaps(const exa_tensor *scales) {
+    if (scales->rank < 1 || scales->rank > EXA_MAX_RANK) return 0;
+    return clamp(scales->shape[scales->rank - 1], 1, INT32_MAX) - 1;
+}
+
+static void add_cache(Scene *s, Batch batch, int64_t rows, bool of_values) {
+    exa_problem *p = &s->problem;
     int32_t type = cache_type(s);
+    int64_t size = of_values ? s->value_size : s->head_size, step = size > 64 && one_in(2) ? 64 : 16;
     bool has_tail = size > 16 && (is_eight_bit(type) ? one_in(3) : errs());
-    int64_t columns = has_tail ? within(1, (size - 1) / 16) * 16 - errs() : size;
-    *own = new_input(type, rows_shape(batch, rows, s->kv_heads, columns));
-    *scales = new_scales(own, batch, rows, s->kv_heads, columns);
-    if (has_tail) *tail = new_input(s->type, rows_shape(batch, rows, s->kv_heads, size - columns));
+    int64_t columns = has_tail ? within(1, (size - 1) / step) * step - errs() : size;
+    exa_tensor scales = new_scales(type, batch, rows, s->kv_heads, columns);
+    int64_t gap = (scales.type ? one_in(4) : errs()) ? ONE_OF(1, 2, 2, 4, 17) : 0;
+    *(of_values ? &p->v : &p->k) =
+        new_input(type, rows_shape(batch, rows, s->kv_heads, columns + count_gaps(&scales) * gap));
+    *(of_values ? &p->v_scale : &p->k_scale) = scales;
+    *(of_values ? &p->v_gap : &p->k_gap) = errs() ? ONE_OF(gap + 1, 1 << 14, extreme_integer()) : gap;
+    if (has_tail)
+        *(of_values ? &p->v_tail : &p->k_tail) =
+            new_input(s->type, rows_shape(batch, rows, s->kv_heads, size - columns + errs()));
+}
+
+static exa_tensor first_columns(const exa_tensor *whole, int64_t columns) {
+    exa_tensor part = *whole;
+    for (int32_t axis = 0; axis < whole->rank; axis++) part.strides[axis] = stride_of(whole, axis);
+    part.shape[whole->rank - 1] = columns;
+    return part;
 }
 
 // As in latent attention.
 static void cut_values_from_keys(Scene *s) {
     exa_problem *p = &s->problem;
-    int32_t last = p->k.rank - 1;
-    int64_t own = p->k.shape[last], block = 16;
-    p->v = p->k, p->v_scale = p->k_scale, p->v.shape[last] = min64(s->value_size, own);
-    if (s->value_size > own) p->v_tail = p->k_tail, p->v_tail.shape[last] = s->value_size - own;
-    int64_t *blocks = &p->v_scale.shape[max32(p->v_scale.rank - 1, 0)];
-    if (*blocks <= 1) return;
-    while (ceil_div(own, block) > *blocks) block *= 2;
-    *blocks = ceil_div(p->v.shape[last], block);
+    int64_t gaps = count_gaps(&p->k_scale), own = p->k.shape[p->k.rank - 1] - gaps * p->k_gap, block = 16;
+    int64_t columns = min64(s->value_size, own);
+    while (ceil_div(own, block) > gaps + 1) block *= 2;
+    p->v_scale = gaps ? first_columns(&p->k_scale, ceil_div(columns, block)) : p->k_scale, p->v_gap = p->k_gap;
+    p->v = first_columns(&p->k, columns + count_gaps(&p->v_scale) * p->v_gap);
+    if (s->value_size > own) p->v_tail = first_columns(&p->k_tail, s->value_size - own);
 }
 
 static void add_inputs(Scene *s) {
@@ -143,7 +167,7 @@ static void add_inputs(Scene *s) {
     bool has_8_bit_queries = s->is_served && s->type == EXA_BFLOAT16 && one_in(4);
     p->q =
         new_input(has_8_bit_queries ? any_8_bits() : s->type, rows_shape(s->batch, s->queries, s->heads, s->head_size));
-    p->q_scale = new_scales(&p->q, s->batch, s->queries, s->heads, 1);
+    p->q_scale = new_scales(p->q.type, s->batch, s->queries, s->heads, 1);
 
     Batch cache = s->batch;
     int64_t rows = s->page_size ? s->page_size : s->keys;
@@ -151,10 +175,11 @@ static void add_inputs(Scene *s) {
         cache.packed = false, cache.batch = max64(or_vast(within(1, s->keys / s->page_size + 1)), 1);
         add_page_table(s, cache.batch);
     }
-    add_cache(s, cache, rows, s->head_size, &p->k, &p->k_scale, &p->k_tail);
-    if (count_elements(&p->k) && p->k.has_strides && !has_erred() && s->value_size <= s->head_size && one_in(3))
+    add_cache(s, cache, rows, false);
+    if (count_elements(&p->k) && !has_erred() && s->value_size <= s->head_size &&
+        one_in(s->head_size == LATENT_KEYS ? 1 : 3))
         cut_values_from_keys(s);
-    else add_cache(s, cache, rows, s->value_size, &p->v, &p->v_scale, &p->v_tail);
+    else add_cache(s, cache, rows, true);
 }
 
 static void add_key_indices(Scene *s) {
@@ -261,6 +286,7 @@ void make_scene(Scene *s) {
     if (one_in(4)) add_score(s);
     if (one_in(4)) p->row_max = new_output(EXA_FLOAT32, lse_shape(s));
     p->out = new_output(result_type(s), out_shape(s));
+    if (p->out.type == EXA_FLOAT32 ? errs() : one_in(3)) p->out_rest = new_output(EXA_INT8, out_shape(s));
     if (!s->is_served || one_in(2)) p->lse = new_output(EXA_FLOAT32, lse_shape(s));
 }
 
