@@ -45,6 +45,8 @@ exa_status exa_driver_status(CUresult result, const char *call) {
                         "machine code for %s, and other GPUs need a driver that compiles the PTX of CUDA %d.%d. Update "
                         "the driver, or build with this GPU in EXATTN_CUDA_ARCHITECTURES",
                         MAJOR_AND_MINOR(driver_version), name, exa_built_chips, MAJOR_AND_MINOR(CUDA_VERSION));
+    if (result == CUDA_ERROR_NOT_FOUND)
+        return exa_fail(EXA_UNSUPPORTED, "device: the call needs a kernel that EXATTN_KERNELS left out of this build");
     return exa_fail(EXA_DEVICE_ERROR, "device: the CUDA driver's %s failed with %s (%d)", call, name, (int)result);
 }
 

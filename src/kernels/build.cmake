@@ -1,5 +1,5 @@
 # Turns the two variants.cmake into fatbins, and into the C table that embeds them. Sets `kernel_table` and `kernel_images`.
-# The table always has all its rows. Those that the build leaves out, and all without nvcc, have no fatbin.
+# The table always has all its rows, so that plans are the same in every build.
 set(kernel_sources ${CMAKE_CURRENT_LIST_DIR})
 set(kernel_folder ${CMAKE_CURRENT_BINARY_DIR}/kernels)
 set(kernel_table ${kernel_folder}/table.c)
@@ -48,7 +48,8 @@ macro(add_image name family source forbidden)
                 -P ${kernel_sources}/compile.cmake)
     list(APPEND kernel_images ${image})
     get_filename_component(stem ${source} NAME_WE)
-    if(NOT TARGET tidy_${family}_${stem}) # clang-tidy reads each source as its first variant
+    if(NOT TARGET tidy_${family}_${stem}) # each source's first variant
+        list(APPEND sample_images ${image})
         add_custom_target(tidy_${family}_${stem} VERBATIM COMMAND clang-tidy --quiet ${kernel_sources}/${source} --
             -x cuda --cuda-device-only --cuda-gpu-arch=sm_${${family}_architecture} -nocudalib --cuda-path=${toolkit}
             -Wno-unknown-cuda-version -fno-caret-diagnostics -D__ldca=__ldg # which its headers lack
@@ -80,7 +81,9 @@ set(f32_type EXA_FLOAT32)
 # `fields` are those of a Variant from its head size on.
 macro(add_row name family source type fields)
     set(symbol 0)
-    if(${family} IN_LIST built_families AND ${name} MATCHES "${EXATTN_KERNELS}")
+    if(${family} IN_LIST built_families AND NOT ${name} MATCHES "${EXATTN_KERNELS}")
+        set(symbol exa_${family}_support_image) # where the driver will not find it
+    elseif(${family} IN_LIST built_families)
         set(symbol exa_${name}_image)
         file(CONFIGURE OUTPUT ${kernel_folder}/${name}/switches.h CONTENT
             "#define KERNEL_NAME ${name}\n#define PTX_TYPE \"${type}\"\nenum { TYPE = ${${type}_type}, ${switches} };\n")
@@ -154,4 +157,5 @@ foreach(family ${built_families})
     set(${family}_support exa_${family}_support_image)
     add_image(${family}_support ${family} support/support.cu "properties for exa_[^,]*, [1-9][0-9]* bytes spill")
 endforeach()
+add_custom_target(sample_kernels DEPENDS ${sample_images})
 configure_file(${kernel_sources}/table.c.in ${kernel_table} @ONLY)

@@ -16,7 +16,7 @@ enum { HOPPER_FAMILY, PORTABLE_FAMILY, FAMILIES };
 
 typedef struct {
     const char *name;
-    const unsigned char *image; // a fatbin, or NULL if the build left it out
+    const unsigned char *image; // a fatbin, or NULL if the build left the family out
     int32_t family;
     Pass pass;
     int32_t type, head_size, tile_queries, tile_keys, threads;

@@ -3,6 +3,7 @@
 `-m cuda` selects the GPU's share, `-k sm_80` the portable kernels', and `-k avx2` one instruction set's.
 """
 
+import gc
 import os
 
 import pytest
@@ -24,6 +25,9 @@ MARKERS = {
 def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch and other workers share the GPU
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it compiles a trial for each instruction set
+    # The frameworks keep millions of objects. Searching them for cycles at the usual rate takes an eighth of the time.
+    gc.set_threshold(20_000)
     for marker, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{marker}: {meaning}")
     # Workers that each took every core would spend their time waiting for one another.
