@@ -42,6 +42,8 @@ static int32_t choose_pack(const Params *params, const Variant *variant) {
 static int32_t count_interleaved_heads(const Params *params, const Variant *variant) {
     const Problem *p = &params->problem;
     if (has_row_lists(p)) return params->has_block_mask ? SPARSE_HEADS : INTERLEAVED_HEADS;
+    if (variant->family == HOPPER_FAMILY && (p->nondeterministic || variant->pass != BACKWARD_FUSED_PASS))
+        return 1; // no chain of waits
     int64_t rows = min64(p->queries / (p->packed ? p->batch : 1), p->left + p->right + variant->tile_keys);
     if ((p->left == OPEN_WINDOW) != (p->right == OPEN_WINDOW)) rows /= 2;
     int64_t steps = ceil_div(max64(rows, 1), variant->tile_queries) * params->group;
