@@ -13,8 +13,12 @@ from vllm_server import EXATTN, Stopped, serve
 CHUNK, TOKENS = 256, 8
 SETTINGS = ("--max-model-len", 1024, "--max-num-batched-tokens", CHUNK, "--enable-prefix-caching")
 DRAFTS = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3})
-# With vLLM's rotary kernel for the CPU, a latent model's answers depend on the batch, on either back end.
-PLAIN_ROTARY = ("--compilation-config", json.dumps({"custom_ops": ["all", "-rotary_embedding"]}))
+OF_BOTH_SERVERS = {
+    # vLLM would else keep only the window at a prompt's end, and no shorter prefix could be reused.
+    "windowed": ("--prefix-cache-retention-interval", 128),
+    # With vLLM's rotary kernel for the CPU, a latent model's answers depend on the batch, on either back end.
+    "latent": ("--compilation-config", json.dumps({"custom_ops": ["all", "-rotary_embedding"]})),
+}
 
 
 def generate(server):
@@ -50,7 +54,7 @@ def requests_of(server):
 )
 def test_greedy_tokens_and_log_probabilities_match(tmp_path, kind, options, more):
     model = vllm_models.TRAINED if kind == "trained" else vllm_models.make(kind, tmp_path)
-    settings = (*SETTINGS, "--dtype", "float32", *(PLAIN_ROTARY if kind == "latent" else ()))
+    settings = (*SETTINGS, "--dtype", "float32", *OF_BOTH_SERVERS.get(kind, ()))
     expected = on_the_stock_back_end(generate, model, *settings)
     with serve(model, *settings, *EXATTN, *more) as server:
         replies, steps, calls = generate(server), requests_of(server), server.observed("call")
