@@ -47,10 +47,6 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 
 static exa_status fill_module(Module *module, const Gpu *gpu, const Variant *variant) {
     const void *image = variant ? variant->image : exa_families[gpu->family].support_image;
-    if (variant && !image)
-        return exa_fail(EXA_UNSUPPORTED,
-                        "device: the call needs the kernel %s, which this build left out; see EXATTN_KERNELS",
-                        variant->name);
     if (!module->library) TRY(DRIVER(cuLibraryLoadData, &module->library, image, NULL, NULL, 0, NULL, NULL, 0));
     for (int i = 0; i < (variant ? 1 : SUPPORT_KERNELS); i++)
         if (!module->kernels[i])
