@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import sglang_models
-from sglang_server import Stopped, serve
+from server import Stopped
+from sglang_server import serve
 
 CHUNKED = "--chunked-prefill-size 32"
 FLOAT32_STEP = 2e-5  # of the largest value, as in the library's guarantee

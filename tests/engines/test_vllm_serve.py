@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import vllm_models
-from vllm_server import EXATTN, Stopped, serve
+from server import Stopped
+from vllm_server import EXATTN, serve
 
 CHUNK, TOKENS = 256, 8
 SETTINGS = ("--max-model-len", 1024, "--max-num-batched-tokens", CHUNK, "--enable-prefix-caching")
