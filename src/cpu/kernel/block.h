@@ -63,8 +63,8 @@ static void choose_summands(KeyBlock *block, Range keys, KeyRows rows) {
 // The scores of a narrow panel of one key head, to the bit as the forward pass makes them from the cache.
 static void dot_keys_narrow(const Panel *panel, KeyRows keys, float *tile) {
     const char *list[STRIP_KEYS];
-    Queue nothing = {.next = list, .end = list};
-    Strip strip = {.keys = list, .columns = narrow_pitch(keys.columns), .queue = &nothing};
+    Queue nothing = {0};
+    Strip strip = {.keys = list, .heads = 1, .columns = narrow_pitch(keys.columns), .queue = &nothing};
     strip.type = PAIRED ? EXA_BFLOAT16 : EXA_FLOAT32, strip.rows = panel->q, strip.row_count = panel->rows;
     for (int64_t key = 0; key < keys.count; key += STRIP_KEYS) {
         strip.count = (int32_t)min64(keys.count - key, STRIP_KEYS), strip.tile = tile + key * PANEL_ROWS;

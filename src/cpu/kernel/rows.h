@@ -5,18 +5,20 @@
 #include "cpu/kernel/vector.h"
 #include "cpu/matrix.h"
 
-// With its exponent and fraction moved into place, an e4m3 is a float16 that is 2^8 times too small. Only the NaN
-// carries into the exponent's top bit, and with that bit it is a NaN again.
-INLINE Floats from_e4m3(Halves bytes) {
-    Halves bits = bytes << 7 & 0xBF80;
-    return from_float16(bits | ((bits + 0x80) & 0x4000)) * 0x1p8F;
+enum { E4M3_SHRINK = 1 << 8 };
+
+// With its exponent and fraction moved into place, an e4m3 is a float16 that is E4M3_SHRINK times too small. The
+// exponent's top bit starts as a copy of the sign. Only the NaN carries into it, and with that bit it is a NaN again.
+INLINE Floats shrunk_e4m3(Halves bytes) {
+    Halves bits = bytes << 7;
+    return from_float16(bits ^ ((bits + 0x80) & 0x4000));
 }
 
 INLINE Floats load_as(int32_t type, const char *from) {
     if (type == EXA_FLOAT32) return load(from);
     if (type == EXA_BFLOAT16) return load_bfloat16(from);
     if (type == EXA_INT8) return __builtin_convertvector(load_bytes_as_ints(from), Floats);
-    if (type == EXA_FLOAT8_E4M3) return from_e4m3(load_bytes_as_halves(from));
+    if (type == EXA_FLOAT8_E4M3) return shrunk_e4m3(load_bytes_as_halves(from)) * (float)E4M3_SHRINK;
     if (type == EXA_FLOAT8_E5M2) return from_float16(load_bytes_as_halves(from) << 8);
     Halves halves;
     memcpy(&halves, from, sizeof halves);

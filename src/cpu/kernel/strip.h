@@ -3,38 +3,46 @@
 #ifndef EXA_CPU_KERNEL_STRIP_H
 #define EXA_CPU_KERNEL_STRIP_H
 
+#include "cpu/kernel/queue.h"
 #include "cpu/kernel/rows.h"
 
 enum { STRIP_KEYS = 16, STRIP_REGISTER_ROWS = 4, STRIP_REGISTER_VECTORS = 4 };
 
 _Static_assert(STRIP_KEYS % LANES == 0 && BLOCK_KEYS % STRIP_KEYS == 0, "a patch of scores never leaves its tile");
 
-// Rows to prefetch, in the order of memory. Each register tile takes a few.
+// A few keys or values of neighbouring heads, with dense columns.
 typedef struct {
-    const char *const *next, *const *end;
-    int32_t bytes, per_register_tile;
-} Queue;
-
-// A few keys or values of one head, with dense columns.
-typedef struct {
-    const char *const *keys; // STRIP_KEYS of them: those past `count` repeat an earlier one
-    int64_t offset;          // from each of those to this head
-    int32_t type, count;     // the type has 16 or 32 bits
-    int32_t columns;         // whole vectors
-    float *rows;             // the queries or the sums, `columns` apart
-    int32_t row_count;
-    float *tile; // [key][row]
+    const char *const *keys; // of the first head. STRIP_KEYS of them: those past `count` repeat an earlier one
+    int64_t head_bytes;
+    int32_t type, count, heads;
+    int32_t columns;   // whole vectors
+    float *rows;       // the queries or the sums, `columns` apart
+    int32_t row_count; // for each head
+    float *tile;       // [key][row]
     Queue *queue;
+    // [head][block][key], for int8 or e4m3. Without them, e4m3 is read as E4M3_SHRINK times too small.
+    const float *scales;
+    int32_t blocks, block_shift, gap;
 } Strip;
 
-INLINE void fetch_rows(Queue *queue, int32_t count) {
-    const char *const *next = queue->next;
-    for (; count > 0 && next < queue->end; count--, next++) {
-        const char *end = *next + queue->bytes;
-        for (const char *line = *next - (uintptr_t)*next % CACHE_LINE; line < end; line += CACHE_LINE)
-            __builtin_prefetch(line, 0, 2);
-    }
-    queue->next = next;
+// What is constant wherever a product is inlined.
+typedef struct {
+    int32_t type, rows;
+    bool scaled;
+} Form;
+
+// Up to STRIP_REGISTER_ROWS rows, and the head that they read.
+typedef struct {
+    int64_t offset;
+    const float *scales;
+    float *rows, *tile;
+} Group;
+
+INLINE Floats load_key(const Strip *s, Form form, Group group, int64_t key, int64_t column) {
+    const int64_t block = form.scaled ? column >> s->block_shift : 0;
+    const char *at = s->keys[key] + (group.offset + column * type_bytes(form.type) + block * s->gap);
+    if (form.scaled) return load_as(form.type, at) * (group.scales + block * STRIP_KEYS)[key];
+    return form.type == EXA_FLOAT8_E4M3 ? shrunk_e4m3(load_bytes_as_halves(at)) : load_as(form.type, at);
 }
 
 // Lane i of the result is the sum of vector i, in an order that is the same for every i.
@@ -52,21 +60,20 @@ INLINE Floats sum_each(Floats vectors[LANES]) {
 
 INLINE int32_t keys_per_patch(int32_t rows) { return LANES / (rows == 3 ? STRIP_REGISTER_ROWS : rows); }
 
-// A register tile has up to LANES scores. `type` and `rows` are constants wherever this is inlined.
-INLINE void dot_patches(const Strip *s, int32_t type, int64_t row, int32_t rows) {
-    const int32_t keys = keys_per_patch(rows);
-    const int64_t columns = s->columns, bytes = type_bytes(type);
+// A register tile has up to LANES scores.
+INLINE void dot_patches(const Strip *s, Form form, Group group) {
+    const int32_t rows = form.rows, keys = keys_per_patch(rows);
+    const int64_t columns = s->columns;
     for (int64_t first = 0; first < s->count; first += keys) {
-        fetch_rows(s->queue, s->queue->per_register_tile);
+        fetch_lines(s->queue, s->queue->per_register_tile);
         Floats sums[LANES];
         UNROLLED for (int32_t i = 0; i < LANES; i++) sums[i] = splat(0);
-        const float *q = s->rows + row * columns;
-        UNROLLED_BY_2 for (int64_t at = s->offset, end = at + columns * bytes; at < end;
-                           at += LANES * bytes, q += LANES) {
+        for (int64_t column = 0; column < columns; column += LANES) {
             Floats queries[STRIP_REGISTER_ROWS];
-            UNROLLED for (int32_t r = 0; r < rows; r++) queries[r] = in_register(load(q + r * columns));
+            UNROLLED for (int32_t r = 0; r < rows; r++) queries[r] =
+                in_register(load(group.rows + r * columns + column));
             UNROLLED for (int32_t k = 0; k < keys; k++) {
-                Floats key = load_as(type, s->keys[first + k] + at);
+                Floats key = load_key(s, form, group, first + k, column);
                 UNROLLED for (int32_t r = 0; r < rows; r++) {
                     sums[k * rows + r] = multiply_add(key, queries[r], sums[k * rows + r]);
                 }
@@ -75,24 +82,24 @@ INLINE void dot_patches(const Strip *s, int32_t type, int64_t row, int32_t rows)
         float scores[LANES];
         store(scores, sum_each(sums));
         UNROLLED for (int64_t k = 0; k < keys; k++) {
-            memcpy(s->tile + (first + k) * PANEL_ROWS + row, scores + k * rows, (size_t)rows * sizeof(float));
+            memcpy(group.tile + (first + k) * PANEL_ROWS, scores + k * rows, (size_t)rows * sizeof(float));
         }
     }
 }
 
-INLINE void sum_register_tile(const Strip *s, int32_t type, int64_t row, int32_t rows, int64_t column,
-                              int32_t vectors) {
-    fetch_rows(s->queue, s->queue->per_register_tile);
-    const int64_t columns = s->columns, bytes = type_bytes(type), at = s->offset + column * bytes;
-    float *out = s->rows + row * columns + column;
+INLINE void sum_register_tile(const Strip *s, Form form, Group group, int64_t column, int32_t vectors) {
+    fetch_lines(s->queue, s->queue->per_register_tile);
+    const int32_t rows = form.rows;
+    const int64_t columns = s->columns;
+    float *out = group.rows + column;
     Floats sums[STRIP_REGISTER_ROWS][STRIP_REGISTER_VECTORS];
     UNROLLED for (int32_t r = 0; r < rows; r++) {
         UNROLLED for (int64_t v = 0; v < vectors; v++) sums[r][v] = load(out + r * columns + v * LANES);
     }
-    const float *weights = s->tile + row;
-    UNROLLED_BY_2 for (int32_t key = 0; key < s->count; key++, weights += PANEL_ROWS) {
+    const float *weights = group.tile;
+    for (int64_t key = 0; key < s->count; key++, weights += PANEL_ROWS) {
         Floats values[STRIP_REGISTER_VECTORS];
-        UNROLLED for (int64_t v = 0; v < vectors; v++) values[v] = load_as(type, s->keys[key] + at + v * LANES * bytes);
+        UNROLLED for (int64_t v = 0; v < vectors; v++) values[v] = load_key(s, form, group, key, column + v * LANES);
         UNROLLED for (int32_t r = 0; r < rows; r++) {
             Floats weight = splat(weights[r]);
             UNROLLED for (int32_t v = 0; v < vectors; v++) sums[r][v] = multiply_add(weight, values[v], sums[r][v]);
@@ -107,12 +114,12 @@ INLINE int32_t sum_register_vectors(int32_t rows) {
     return rows >= 3 ? (int32_t)REGISTER_VECTORS : STRIP_REGISTER_VECTORS;
 }
 
-INLINE void sum_patches(const Strip *s, int32_t type, int64_t row, int32_t rows) {
-    const int32_t vectors = sum_register_vectors(rows);
+INLINE void sum_patches(const Strip *s, Form form, Group group) {
+    const int32_t vectors = sum_register_vectors(form.rows);
     int32_t column = 0;
     for (; column + vectors * LANES <= s->columns; column += vectors * LANES)
-        sum_register_tile(s, type, row, rows, column, vectors);
-    for (; column < s->columns; column += LANES) sum_register_tile(s, type, row, rows, column, 1);
+        sum_register_tile(s, form, group, column, vectors);
+    for (; column < s->columns; column += LANES) sum_register_tile(s, form, group, column, 1);
 }
 
 typedef enum {
@@ -120,39 +127,62 @@ typedef enum {
     SUM_VALUES // row += tile[key][row] times the key's values
 } StripProduct;
 
-INLINE void multiply_rows(const Strip *s, StripProduct product, int32_t type, int32_t row, int32_t rows) {
-    if (product == DOT_KEYS) dot_patches(s, type, row, rows);
-    else sum_patches(s, type, row, rows);
-}
-
-INLINE void multiply_strip_as(const Strip *s, StripProduct product, int32_t type) {
-    int32_t row = 0;
-    for (; row + STRIP_REGISTER_ROWS <= s->row_count; row += STRIP_REGISTER_ROWS)
-        multiply_rows(s, product, type, row, STRIP_REGISTER_ROWS);
-    UNROLLED for (int32_t rows = 1; rows < STRIP_REGISTER_ROWS; rows++) {
-        if (s->row_count - row == rows) multiply_rows(s, product, type, row, rows);
-    }
+// Takes each head's whole groups, or else the rows that those leave.
+INLINE void multiply_groups(const Strip *s, StripProduct product, Form form) {
+    const int64_t first = form.rows == STRIP_REGISTER_ROWS ? 0 : s->row_count - form.rows;
+    for (int64_t head = 0; head < s->heads; head++)
+        for (int64_t row = head * s->row_count + first; row + form.rows <= (head + 1) * s->row_count;
+             row += form.rows) {
+            Group group = {head * s->head_bytes, form.scaled ? s->scales + head * s->blocks * STRIP_KEYS : NULL,
+                           s->rows + row * s->columns, s->tile + row};
+            if (product == DOT_KEYS) dot_patches(s, form, group);
+            else sum_patches(s, form, group);
+        }
 }
 
 // The strip and its queue are copied, so that no store can be thought to change them.
-static __attribute__((noinline)) void multiply_narrow(const Strip *strip, StripProduct product) {
+INLINE void multiply_strip_as(const Strip *strip, StripProduct product, int32_t type, bool scaled) {
     Strip s = *strip;
     Queue queue = *s.queue;
     s.queue = &queue;
-    if (s.type == EXA_FLOAT32) multiply_strip_as(&s, product, EXA_FLOAT32);
-    else if (PAIRED || s.type == EXA_BFLOAT16) multiply_strip_as(&s, product, EXA_BFLOAT16);
-    else multiply_strip_as(&s, product, EXA_FLOAT16);
-    strip->queue->next = queue.next;
+    if (s.row_count >= STRIP_REGISTER_ROWS) multiply_groups(&s, product, (Form){type, STRIP_REGISTER_ROWS, scaled});
+    UNROLLED for (int32_t rows = 1; rows < STRIP_REGISTER_ROWS; rows++) {
+        if (s.row_count % STRIP_REGISTER_ROWS == rows) multiply_groups(&s, product, (Form){type, rows, scaled});
+    }
+    *strip->queue = queue;
 }
 
-// The rows to fetch with each register tile, so that a strip's product fetches about as many as it reads.
-static int32_t rows_per_register_tile(StripProduct product, int32_t rows, int32_t columns) {
+// Apart, these get better registers, and compile faster.
+#define STRIP_PRODUCTS(name, type, scaled)                                                                             \
+    static __attribute__((noinline)) void name(const Strip *s, StripProduct product) {                                 \
+        if (product == DOT_KEYS) multiply_strip_as(s, DOT_KEYS, type, scaled);                                         \
+        else multiply_strip_as(s, SUM_VALUES, type, scaled);                                                           \
+    }
+
+STRIP_PRODUCTS(multiply_float32, EXA_FLOAT32, false)
+STRIP_PRODUCTS(multiply_float16, EXA_FLOAT16, false)
+STRIP_PRODUCTS(multiply_bfloat16, EXA_BFLOAT16, false)
+STRIP_PRODUCTS(multiply_int8, EXA_INT8, false)
+STRIP_PRODUCTS(multiply_scaled_int8, EXA_INT8, true)
+STRIP_PRODUCTS(multiply_e4m3, EXA_FLOAT8_E4M3, false)
+STRIP_PRODUCTS(multiply_scaled_e4m3, EXA_FLOAT8_E4M3, true)
+
+static void multiply_narrow(const Strip *s, StripProduct product) {
+    if (s->type == EXA_FLOAT32) multiply_float32(s, product);
+    else if (PAIRED || s->type == EXA_BFLOAT16) multiply_bfloat16(s, product);
+    else if (s->type == EXA_FLOAT16) multiply_float16(s, product);
+    else if (s->type == EXA_INT8) (s->scales ? multiply_scaled_int8 : multiply_int8)(s, product);
+    else (s->scales ? multiply_scaled_e4m3 : multiply_e4m3)(s, product);
+}
+
+// Those of one head of a whole strip.
+static int32_t count_register_tiles(StripProduct product, int32_t rows, int32_t columns) {
     int32_t patches = 0;
     for (int32_t size = STRIP_REGISTER_ROWS; size > 0; rows %= size, size = rows) {
         int32_t across = (int32_t)ceil_div(columns, (int64_t)sum_register_vectors(size) * LANES);
         patches += rows / size * (product == DOT_KEYS ? STRIP_KEYS / keys_per_patch(size) : across);
     }
-    return (int32_t)ceil_div(STRIP_KEYS, max32(patches, 1));
+    return max32(patches, 1);
 }
 
 // Points at up to STRIP_KEYS rows of scratch.
