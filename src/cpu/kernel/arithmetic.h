@@ -25,8 +25,8 @@ INLINE Floats floors(Floats x) {
 // In float64 no quotient of two int32 is rounded as far as the next integer.
 INLINE Ints floor_quotients(Ints m, Ints n) {
     Ints multiplies = (n == 0) | (n == -1), divisor = choose_integers(multiplies, (Ints){0} + 1, n);
-    Ints quotient =
-        __builtin_convertvector(__builtin_convertvector(m, Doubles) / __builtin_convertvector(divisor, Doubles), Ints);
+    Ints quotient = {0}; // in a loop, which the compiler vectorises: GCC 12 crashes on the conversion at -O0
+    for (int32_t lane = 0; lane < LANES; lane++) quotient[lane] = (int32_t)((double)m[lane] / divisor[lane]);
     quotient += (quotient * divisor != m) & ((m ^ divisor) < 0);
     return choose_integers(multiplies, (Ints)((Words)m * (Words)n), quotient);
 }
