@@ -16,9 +16,12 @@ enum {
 
 static double count_rows(const Problem *p) { return (double)(p->packed ? 1 : p->batch) * p->heads * p->queries; }
 
-static int32_t choose_task_panels(const Problem *p, int32_t panel_rows, int32_t threads) {
+static int32_t choose_task_panels(const Problem *p, const Kernels *kernels, int32_t threads) {
+    const int32_t panel_rows = kernels->panel_rows;
+    // The faster the products, the more rows it takes to pay for loading a block.
+    const double fewest = p->backward ? MIN_TASK_ROWS : fmax(MIN_TASK_ROWS, kernels->operations_per_cycle / 4.0);
     double per_thread = count_rows(p) / (p->backward ? BACKWARD_THREADS : threads);
-    double rows = fmax(per_thread / TASKS_PER_THREAD, fmin(per_thread, MIN_TASK_ROWS));
+    double rows = fmax(per_thread / TASKS_PER_THREAD, fmin(per_thread, fewest));
     double fitting = TASK_FLOATS / ((double)p->head_size + p->value_size + (p->head_size == 0)) / (1 + p->backward);
     if (p->tangents) fitting /= 2;
     if (is_indexed(p)) rows = fmin(rows, (double)round_up(group_size(p), panel_rows));
@@ -84,7 +87,7 @@ exa_status exa_plan_job(const Problem *p, const exa_context *context, void *work
     double rows = fmax(count_rows(p), (double)p->batch * p->heads * LINE_FLOATS);
     double multiply_adds = rows * ((double)longest_walk(p) + LINE_FLOATS) * ((double)p->head_size + p->value_size);
     threads = exa_workers_for_arithmetic(threads, multiply_adds * (p->backward ? 2.5 : 1) * (p->tangents ? 2.5 : 1));
-    job->task_panels = choose_task_panels(p, job->kernels->panel_rows, threads);
+    job->task_panels = choose_task_panels(p, job->kernels, threads);
     job->workers = may_split(job) ? threads : clamp(most_tasks(job), 1, threads);
     job->scratch_bytes = job->kernels->scratch_bytes(job);
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "core/error.h"
-#include "core/view.h"
+#include "cpu/matrix.h"
 #include "cpu/system.h"
 
 #ifdef __x86_64__
@@ -72,18 +72,22 @@ int32_t exa_workers_for_traffic(int32_t threads, double bytes) {
     return workers_for(threads, bytes / BYTES_PER_WORKER);
 }
 
-// What the workers write lies far from what they only read.
+enum { MAX_HOMES = 128 };
+
+// A cache line that goes from core to core costs as much as a small item, so each that is written stands alone.
 typedef struct {
-    _Atomic int64_t next;
-    _Atomic bool taken[MAX_THREADS];
     ItemFunction *function;
     const void *argument;
     int64_t items;
-    int32_t homes; // items that a worker may take out of order
+    int32_t homes; // the first items, which `next` passes over
+    _Alignas(CACHE_LINE) _Atomic int64_t next;
+    struct {
+        _Alignas(CACHE_LINE) atomic_bool taken;
+    } home[MAX_HOMES];
 } Loop;
 
-static void run_unless_taken(Loop *loop, int64_t item, int32_t worker) {
-    if (item >= loop->homes || !atomic_exchange(&loop->taken[item], true)) loop->function(loop->argument, item, worker);
+static void run_unless_taken(Loop *loop, int32_t item, int32_t worker) {
+    if (!atomic_exchange(&loop->home[item].taken, true)) loop->function(loop->argument, item, worker);
 }
 
 static void run_items(void *argument, int32_t worker) {
@@ -91,7 +95,12 @@ static void run_items(void *argument, int32_t worker) {
     FloatMode callers_mode;
     enter_kernel_mode(&callers_mode);
     if (worker < loop->homes) run_unless_taken(loop, worker, worker);
-    for (int64_t item = loop->next++; item < loop->items; item = loop->next++) run_unless_taken(loop, item, worker);
+    for (int32_t item = 0; item < loop->homes; item++)
+        if (!loop->home[item].taken) run_unless_taken(loop, item, worker);
+    while (loop->next < loop->items) {
+        int64_t item = loop->next++;
+        if (item < loop->items) loop->function(loop->argument, item, worker);
+    }
     restore_mode(&callers_mode);
 }
 
@@ -99,7 +108,11 @@ void exa_for_each_at_home(const exa_context *context, int32_t workers, int64_t i
                           ItemFunction *function, const void *argument) {
     // A worker without a home would take another's.
     workers = (int32_t)min64(workers, free_items ? free_items : items);
-    Loop loop = {.function = function, .argument = argument, .items = items, .homes = free_items ? workers : 0};
+    Loop loop;
+    loop.function = function, loop.argument = argument, loop.items = items;
+    loop.homes = free_items ? min32(workers, MAX_HOMES) : 0;
+    atomic_init(&loop.next, loop.homes);
+    for (int32_t item = 0; item < loop.homes; item++) atomic_init(&loop.home[item].taken, false);
     exa_parallel_for *parallel_for = context->parallel_for ? context->parallel_for : exa_run_on_pool;
     if (workers > 1) parallel_for(context->pool, workers, run_items, &loop);
     else run_items(&loop, 0);

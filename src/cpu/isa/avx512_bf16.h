@@ -9,6 +9,13 @@ INLINE Floats multiply_words(float a, Floats b, Floats sums) {
     return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
 }
 
+// Within 3e-6, by a minimax fit for relative error. The fraction of an infinity is 0.
+INLINE Floats weight_of(Floats x) {
+    static const float power_of_two[4] = {0.693044841F, 0.241280208F, 0.0522424742F, 0.0134266838F};
+    x *= LOG2_E;
+    return _mm512_scalef_ps(polynomial(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF), power_of_two, 4), x);
+}
+
 INLINE Floats round_in_turn(Floats a, Floats b) { return (Floats)_mm512_cvtne2ps_pbh(b, a); }
 
 INLINE Floats round_alternately(Floats a, Floats b) {

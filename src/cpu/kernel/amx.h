@@ -6,7 +6,7 @@
 
 enum { SIDE = 16, REGISTER_SIDE = 2 * SIDE, REGISTERS = 8 };
 // Lookahead is paced for vector units, which take this many times as long for a word.
-enum { SPEED_UP = 4 };
+enum { SPEED_UP = 2 };
 
 _Static_assert(SIDE - LANES == 0 && SIDE - DEPTH_STEP == 0, "a register is a square of whole vectors");
 
@@ -74,19 +74,12 @@ static void multiply_register_tile(const Product *p, int64_t row, int64_t column
 
 // Scales the stored rows of one register tile's height, and raises the row maxima.
 static void end_rows(const Product *p, int64_t row) {
-    if (p->ending == STORE && p->scale == 1) return;
-    const int64_t pitch = p->c_pitch, count = min64(p->rows - row, REGISTER_SIDE);
-    const float scale = p->scale;
-    for (int64_t column = 0; column < p->columns; column += LANES) {
-        float *c = p->c + row * pitch + column;
-        Floats peak = splat(-INFINITY);
-        UNROLLED_BY_4 for (int64_t r = 0; r < count; r++, c += pitch) {
-            Floats scaled = load(c) * scale;
-            store(c, scaled);
-            peak = larger(scaled, peak);
-        }
-        if (p->ending == STORE_ROW_MAX) store(p->per_column + column, larger(peak, load(p->per_column + column)));
-    }
+    const int64_t pitch = p->c_pitch;
+    const int32_t count = (int32_t)min64(p->rows - row, REGISTER_SIDE);
+    float *c = p->c + row * pitch;
+    if (p->scale != 1) scale_rows(c, count, p->columns, pitch, p->scale);
+    for (int64_t column = 0; p->ending == STORE_ROW_MAX && column < p->columns; column += LANES)
+        store(p->per_column + column, largest_of(c + column, count, pitch, load(p->per_column + column)));
 }
 
 // The vector unit stays one register tile's height behind, so that it need not wait for a store.

@@ -49,8 +49,8 @@ INLINE Floats logarithms(Floats x) {
     Words bits = (Words)choose(is_subnormal, x * 0x1p23F, x);
     Ints n = (Ints)(bits - bits_of(0.707106781F)) >> 23;
     Floats m = (Floats)(bits - ((Words)n << 23)), s = (m - 1) / (m + 1);
-    Floats y =
-        multiply_add(as_floats(n - (is_subnormal & 23)), splat(0.693147181F), 2 * s * polynomial(s * s, atanh_over_x));
+    Floats y = multiply_add(as_floats(n - (is_subnormal & 23)), splat(0.693147181F),
+                            2 * s * polynomial(s * s, atanh_over_x, 5));
     return choose(x > 0, choose(x < INFINITY, y, x), choose(x == 0, splat(-INFINITY), splat(NAN)));
 }
 
@@ -63,7 +63,7 @@ INLINE Floats waves(Floats x, bool is_cosine) {
     Doubles whole = turned + rounder - rounder;
     Floats rest = __builtin_convertvector((turned - whole) * pi, Floats);
     Words sign = (Words) __builtin_convertvector(whole, Ints) << 31;
-    Floats y = (Floats)((Words)(rest * polynomial(rest * rest, sine_over_x)) ^ sign);
+    Floats y = (Floats)((Words)(rest * polynomial(rest * rest, sine_over_x, 5)) ^ sign);
     if (!any_lane(~is_small)) return y;
     for (int32_t lane = 0; lane < LANES; lane++)
         if (!is_small[lane]) y[lane] = is_cosine ? cosf(x[lane]) : sinf(x[lane]);

@@ -163,7 +163,8 @@ static void accumulate_tile(const Problem *p, const BackwardPanel *state, const 
     settle(panel->backlog);
     sum_over_rows(panel, block, state->d_out_rows, tile->scores, rows_for(tile->keys, scratch->dv, p->value_size));
     sum_over_rows(panel, block, state->q_rows, tile->gradients, rows_for(tile->keys, scratch->dk, p->head_size));
-    sum_over_keys(panel, block, tile->keys, tile->gradients, p->head_size, state->dq, NULL);
+    sum_over_keys(panel, block, tile->keys, as_weights(panel, block, tile->keys, tile->gradients), p->head_size,
+                  state->dq, NULL);
 }
 
 // Where a row sees a key, a NaN in either is already in the score's gradient. Where it does not, that gradient is 0

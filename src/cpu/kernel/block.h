@@ -97,25 +97,35 @@ static float *weights_room(const KeyBlock *block, const Panel *panel) {
     return block->weights_room + (int64_t)panel->backlog->count * WEIGHT_WORDS;
 }
 
-// Adds the summands, weighted by the tile, to the panel's rows, after rescaling those by `factors` unless it is NULL.
-static void sum_over_keys(const Panel *panel, const KeyBlock *block, Range keys, const float *tile, int32_t columns,
+// For weights that are made while the product before them still waits.
+static float *other_weights_room(const KeyBlock *block, const Panel *panel) {
+    const Backlog *backlog = panel->backlog;
+    return block->weights_room + (backlog->count && backlog->products->b == block->weights_room ? WEIGHT_WORDS : 0);
+}
+
+// A tile as the weights of the next product that sums over its keys.
+static const float *as_weights(const Panel *panel, const KeyBlock *block, Range keys, const float *tile) {
+    return weights_by_key(tile, within_block(keys), panel->rows, weights_room(block, panel));
+}
+
+// Adds the weighted summands to the panel's rows, after rescaling those by `factors` unless it is NULL.
+static void sum_over_keys(const Panel *panel, const KeyBlock *block, Range keys, const float *weights, int32_t columns,
                           float *transposed, float *factors) {
     const Summands *summands = &block->summands;
     Range words = words_of_keys(within_block(keys));
-    defer(panel->backlog,
-          &(Product){.a = summands->data + words.begin * summands->depth_stride,
-                     .b = weights_by_key(tile, within_block(keys), panel->rows, weights_room(block, panel)),
-                     .c = transposed,
-                     .a_row_stride = summands->column_stride,
-                     .a_depth_stride = summands->depth_stride,
-                     .b_pitch = PANEL_ROWS,
-                     .c_pitch = PANEL_ROWS,
-                     .rows = columns,
-                     .columns = panel->rows,
-                     .depth = length_of(words),
-                     .ending = factors ? RESCALE_AND_ADD : ADD,
-                     .per_column = factors,
-                     .ahead = panel->ahead});
+    defer(panel->backlog, &(Product){.a = summands->data + words.begin * summands->depth_stride,
+                                     .b = weights,
+                                     .c = transposed,
+                                     .a_row_stride = summands->column_stride,
+                                     .a_depth_stride = summands->depth_stride,
+                                     .b_pitch = PANEL_ROWS,
+                                     .c_pitch = PANEL_ROWS,
+                                     .rows = columns,
+                                     .columns = panel->rows,
+                                     .depth = length_of(words),
+                                     .ending = factors ? RESCALE_AND_ADD : ADD,
+                                     .per_column = factors,
+                                     .ahead = panel->ahead});
 }
 
 // Adds the panel's arranged rows, weighted by the tile, to the keys' sums.

@@ -11,6 +11,8 @@
 INLINE Floats multiply_words(float a, Floats b, Floats sums) { return multiply_add(splat(a), b, sums); }
 INLINE Ints finite_elements(Floats words) { return is_finite(words); }
 INLINE Floats element_of(Floats words, int32_t index) { return words; }
+INLINE Floats weight_of(Floats x) { return exponential(x); }
+INLINE Floats word_of(const Floats *weights) { return *weights; }
 
 static void load_operands(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch) {
     load_rows(from, rows, columns, to, pitch);

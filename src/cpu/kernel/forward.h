@@ -39,15 +39,41 @@ static void start_forward_panel(const Walk *walk, ForwardPanel *state) {
     for (int32_t row = 0; row < PANEL_ROWS; row++) state->largest[row] = -INFINITY;
 }
 
-static void add_values(Walk *walk, ForwardPanel *state, float *factors) {
+// Nothing may wait in the backlog.
+static void add_weighted_values(Walk *walk, ForwardPanel *state, const float *weights, float *factors) {
     const Problem *p = walk->problem;
     KeyBlock *block = &walk->block;
-    settle(walk->backlog);
     screen_values(walk, state->panel);
     if (!block->arranged) choose_summands(block, block->keys, values_for(p, block, block->keys));
     block->arranged = true;
-    sum_over_keys(state->panel, block, walk->tile->keys, walk->tile->scores, p->value_size, state->out, factors);
+    sum_over_keys(state->panel, block, walk->tile->keys, weights, p->value_size, state->out, factors);
     if (block->spoiled) add_spoiled_values(walk, state->panel, state->out);
+}
+
+static void add_values(Walk *walk, ForwardPanel *state, float *factors) {
+    settle(walk->backlog);
+    add_weighted_values(walk, state, as_weights(state->panel, &walk->block, walk->tile->keys, walk->tile->scores),
+                        factors);
+}
+
+// Beside products of pairs, each pass over the scores shows. So one pass scales, weighs and rounds them, and the
+// maximum is taken before the scale, which is positive.
+static void attend_tile_in_words(Walk *walk, ForwardPanel *state) {
+    const Problem *p = walk->problem;
+    const Panel *panel = state->panel;
+    const float rest = rest_of_scale(p->scale), late = changes_scores(p) ? 1 : rest;
+    _Alignas(CACHE_LINE) float row_max[PANEL_ROWS], factors[PANEL_ROWS];
+    for (int32_t row = 0; row < PANEL_ROWS; row++) row_max[row] = -INFINITY;
+    score_tile_at_scale(p, panel, &walk->block, walk->tile, changes_scores(p) ? rest : 1, row_max);
+    for (int32_t row = 0; row < PANEL_ROWS; row += LANES) {
+        store(state->largest + row, larger(load(row_max + row) * late, load(state->largest + row)));
+        store(row_max + row, larger(load(state->largest + row), load(state->rows.row_max + row)));
+    }
+    float *weights = other_weights_room(&walk->block, panel);
+    if (late == 1) weigh_into_words(&state->rows, panel, walk->tile, 1, row_max, factors, weights);
+    else weigh_into_words(&state->rows, panel, walk->tile, late, row_max, factors, weights);
+    settle(walk->backlog);
+    add_weighted_values(walk, state, weights, factors);
 }
 
 static void attend_tile(Walk *walk, ForwardPanel *state) {
@@ -114,8 +140,9 @@ static void forward_task(const Job *job, Walk *walk, ForwardPanel *states) {
         for (int32_t i = 0; i < walk->task.panels; i++) {
             if (!find_tile(p, &walk->panels[i], &walk->block, walk->tile)) continue;
             start_forward_panel(walk, &states[i]);
-            if (!walk->panels[i].narrow) prepare_wide_tile(walk, &walk->panels[i]);
-            attend_tile(walk, &states[i]);
+            const bool is_wide = !walk->panels[i].narrow;
+            if (is_wide) prepare_wide_tile(walk, &walk->panels[i]);
+            (PAIRED && is_wide && !p->dropout_threshold ? attend_tile_in_words : attend_tile)(walk, &states[i]);
             forget_screening(&walk->block);
         }
     }

@@ -5,10 +5,10 @@
 #include "core/view.h"
 #include "cpu/kernel/vector.h"
 
-// 1 + c[0] x + ... + c[4] x^5
-INLINE Floats polynomial(Floats x, const float c[5]) {
-    Floats sum = splat(c[4]);
-    UNROLLED for (int32_t i = 3; i >= 0; i--) sum = multiply_add(sum, x, splat(c[i]));
+// 1 + c[0] x + c[1] x^2 + ...
+INLINE Floats polynomial(Floats x, const float *c, int32_t degree) {
+    Floats sum = splat(c[degree - 1]);
+    UNROLLED for (int32_t i = degree - 2; i >= 0; i--) sum = multiply_add(sum, x, splat(c[i]));
     return multiply_add(sum, x, splat(1));
 }
 
@@ -23,7 +23,7 @@ INLINE Floats exponential(Floats x) {
     x = larger(splat(-88), x);
     Floats rounded = multiply_add(x, splat(LOG2_E), splat(rounder));
     Floats fraction = multiply_add(x, splat(LOG2_E), rounder - rounded);
-    return polynomial(fraction, power_of_two) * (Floats)((Words)rounded << 23);
+    return polynomial(fraction, power_of_two, 5) * (Floats)((Words)rounded << 23);
 }
 
 // cap * tanh(score / cap), and its derivative. That is 0 for a NaN, so that a masked key's gradient stays 0.
@@ -34,7 +34,7 @@ INLINE Floats soft_cap(Floats score, float cap, float inverse_cap, Floats *deriv
     *derivative = larger(4 * decay * inverse * inverse, splat(0));
     // Near zero 1 - decay cancels, and the polynomial takes over.
     Floats far = (Floats)((Ints)((1 - decay) * inverse * cap) | ((Ints)score & INT32_MIN));
-    return choose(x < 0.625F, score * polynomial(x * x, tanh_over_x), far);
+    return choose(x < 0.625F, score * polynomial(x * x, tanh_over_x, 5), far);
 }
 
 #endif

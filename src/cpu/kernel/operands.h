@@ -4,6 +4,7 @@
 #define EXA_CPU_KERNEL_OPERANDS_H
 
 #include "core/visible.h"
+#include "cpu/kernel/functions.h"
 #include "cpu/kernel/rows.h"
 
 enum { WORD_ELEMENTS = 1 + PAIRED, STEP_ELEMENTS = WORD_ELEMENTS * DEPTH_STEP };
@@ -24,6 +25,10 @@ typedef struct {
 INLINE Floats multiply_words(float a, Floats b, Floats sums);
 // Ones over the elements that are finite.
 INLINE Ints finite_elements(Floats words);
+// exp(x) for x <= 0, as closely as a word can keep it. It is exactly 1 at 0 and 0 at -inf.
+INLINE Floats weight_of(Floats x);
+// A word of WORD_ELEMENTS weights.
+INLINE Floats word_of(const Floats *weights);
 // As load_rows.
 static void load_operands(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch);
 // Multiplies by as much of `scale` as the words can take without being rounded again. Products apply the rest.

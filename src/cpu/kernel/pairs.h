@@ -7,7 +7,7 @@
 
 enum { PAIR_LANES = 2 * LANES, SUMMANDS_PITCH = BLOCK_KEYS / 2 + LINE_FLOATS };
 
-// The instruction set defines these, and multiply_words.
+// The instruction set defines these, multiply_words and weight_of.
 INLINE Floats round_in_turn(Floats a, Floats b);     // a0 a1 ... b0 b1 ...
 INLINE Floats round_alternately(Floats a, Floats b); // a0 b0 a1 b1 ...
 // Reads `count` elements, from 1 to PAIR_LANES, and gives zeros after them.
@@ -20,6 +20,8 @@ INLINE Ints finite_elements(Floats words) { return (Ints)(((Elements)words & 0x7
 INLINE Floats element_of(Floats words, int32_t index) {
     return (Floats)(index ? (Words)words & 0xFFFF0000 : (Words)words << 16);
 }
+
+INLINE Floats word_of(const Floats *weights) { return round_alternately(weights[0], weights[1]); }
 
 static Floats gather_pairs(Matrix from, int32_t row, int32_t column, int32_t count) {
     Floats halves[2] = {splat(0), splat(0)};
@@ -34,11 +36,15 @@ static Floats gather_pairs(Matrix from, int32_t row, int32_t column, int32_t cou
 
 static void load_operands(Matrix from, int32_t rows, int32_t columns, float *to, int64_t pitch) {
     bool as_they_are = from.type == EXA_BFLOAT16 && from.column_stride == 2;
-    for (int32_t row = 0; row < rows; row++, to += pitch)
-        for (int32_t c = 0; c < columns; c += PAIR_LANES) {
+    const int32_t whole = as_they_are ? columns / PAIR_LANES * PAIR_LANES : 0;
+    for (int32_t row = 0; row < rows; row++, to += pitch) {
+        const char *start = entry(from, row, 0);
+        for (int64_t c = 0; c < whole; c += PAIR_LANES) store(to + c / 2, load_pairs(start + 2 * c, PAIR_LANES));
+        for (int32_t c = whole; c < columns; c += PAIR_LANES) {
             int32_t count = min32(columns - c, PAIR_LANES);
             store(to + c / 2, as_they_are ? load_pairs(entry(from, row, c), count) : gather_pairs(from, row, c, count));
         }
+    }
 }
 
 // The sign and the exponent. With those in q, a sum of products leaves float32's range only if the score does.

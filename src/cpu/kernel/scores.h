@@ -185,9 +185,13 @@ INLINE Floats chained(Floats gradient, Floats derivative) {
 INLINE void keep_scores(float *scores, Ints kept) { store(scores, choose(kept, load(scores), splat(-INFINITY))); }
 
 static void apply_ranges(const Panel *panel, Tile *tile) {
-    FOR_TILE(panel, tile) {
-        keep_scores(tile->scores + at,
-                    ((Ints)load(panel->key_begin + row) <= key) & ((Ints)load(panel->key_end + row) > key));
+    const Range all = panel->seen_by_all, keys = tile->keys;
+    const int32_t first = keys.begin < all.begin ? keys.begin : max32(keys.begin, all.end);
+    for (int32_t row = 0; row < panel->rows; row += LANES) {
+        const Ints begin = (Ints)load(panel->key_begin + row), end = (Ints)load(panel->key_end + row);
+        float *scores = tile->scores + (int64_t)(first - keys.begin) * PANEL_ROWS + row;
+        for (int32_t key = first; key < keys.end; key++, scores += PANEL_ROWS)
+            keep_scores(scores, (begin <= key) & (end > key));
     }
 }
 
@@ -205,12 +209,8 @@ static void hide_missing_keys(const Panel *panel, const KeyBlock *block, Tile *t
 }
 
 static void raise_row_max(const Panel *panel, const Tile *tile, float *row_max) {
-    int64_t end = (int64_t)length_of(tile->keys) * PANEL_ROWS;
-    for (int32_t row = 0; row < panel->rows; row += LANES) {
-        Floats peak = load(row_max + row);
-        for (int64_t at = row; at < end; at += PANEL_ROWS) peak = larger(load(tile->scores + at), peak);
-        store(row_max + row, peak);
-    }
+    for (int32_t row = 0; row < panel->rows; row += LANES)
+        store(row_max + row, largest_of(tile->scores + row, length_of(tile->keys), PANEL_ROWS, load(row_max + row)));
 }
 
 static bool is_edge(const Panel *panel, const Tile *tile) {
@@ -229,15 +229,24 @@ static void apply_options(const Problem *p, const Panel *panel, const KeyBlock *
     if (row_max) raise_row_max(panel, tile, row_max);
 }
 
-// The scores of a loaded block, and their row maxima as above.
-static void score_tile(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float *row_max) {
+static bool changes_scores(const Problem *p) {
+    return p->softcap != 0 || present(&p->alibi) || present(&p->bias) || p->score;
+}
+
+// `scale` stands for the rest of the problem's.
+static void score_tile_at_scale(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float scale,
+                                float *row_max) {
     bool hides = is_edge(panel, tile) || tile->mixed || block->any_missing;
-    bool changes = p->softcap != 0 || present(&p->alibi) || present(&p->bias) || p->score;
-    bool plain = !panel->narrow && !hides && !changes;
+    bool plain = !panel->narrow && !hides && !changes_scores(p);
     KeyRows keys = rows_for(tile->keys, block->k, p->head_size);
     if (panel->narrow) dot_keys_narrow(panel, keys, tile->scores);
-    else dot_keys(panel, keys, panel->q, rest_of_scale(p->scale), tile->scores, plain ? row_max : NULL);
+    else dot_keys(panel, keys, panel->q, scale, tile->scores, plain ? row_max : NULL);
     if (!plain) apply_options(p, panel, block, tile, row_max);
+}
+
+// The scores of a loaded block, and their row maxima as above.
+static void score_tile(const Problem *p, const Panel *panel, const KeyBlock *block, Tile *tile, float *row_max) {
+    score_tile_at_scale(p, panel, block, tile, rest_of_scale(p->scale), row_max);
 }
 
 // The generator pairs rows, and keys, that lie 8 apart within a run of 16. A panel need not start where a run does.

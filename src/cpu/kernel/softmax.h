@@ -24,7 +24,15 @@ static void start_softmax(Softmax *rows, const Panel *panel, const View *sinks) 
     }
 }
 
-// Turns the scores into weights under the new row maxima, and sets the factors that bring earlier sums under them too.
+// Adds a tile's totals under the new row maxima, and returns the factors that bring earlier sums under them too.
+INLINE Floats raise_softmax(Softmax *rows, int32_t row, Floats peak, Floats total) {
+    Floats factor = exponential(load(rows->row_max + row) - peak);
+    store(rows->row_sum + row, multiply_add(load(rows->row_sum + row), factor, total));
+    store(rows->row_max + row, peak);
+    return factor;
+}
+
+// Turns the scores into weights under the new row maxima, and sets the factors.
 static void weigh_scores(Softmax *rows, const Panel *panel, Tile *tile, const float *row_max, float *factors) {
     for (int32_t row = 0; row < panel->rows; row += LANES) {
         Floats peak = load(row_max + row), total = splat(0);
@@ -33,10 +41,46 @@ static void weigh_scores(Softmax *rows, const Panel *panel, Tile *tile, const fl
             store(tile->scores + at, weight);
             total += weight;
         }
-        Floats factor = exponential(load(rows->row_max + row) - peak);
-        store(factors + row, factor);
-        store(rows->row_sum + row, multiply_add(load(rows->row_sum + row), factor, total));
-        store(rows->row_max + row, peak);
+        store(factors + row, raise_softmax(rows, row, peak, total));
+    }
+}
+
+// The words of the keys from `key`, for two vectors of rows. `scores` starts at the first of `keys`.
+INLINE void weigh_words(const float *scores, Range keys, bool is_whole, int32_t key, float scale, const Floats *peaks,
+                        Floats *totals, float *to) {
+    UNROLLED for (int64_t v = 0; v < 2; v++) {
+        Floats weights[WORD_ELEMENTS];
+        UNROLLED for (int32_t i = 0; i < WORD_ELEMENTS; i++) {
+            weights[i] = splat(0);
+            if (!is_whole && (key + i < keys.begin || key + i >= keys.end)) continue;
+            weights[i] =
+                weight_of(load(scores + (int64_t)(key + i - keys.begin) * PANEL_ROWS + v * LANES) * scale - peaks[v]);
+            totals[v] += weights[i];
+        }
+        store(to + v * LANES, word_of(weights));
+    }
+}
+
+// As weigh_scores and then weights_by_key, in one pass, for scores that have yet to be multiplied by `scale`.
+INLINE void weigh_into_words(Softmax *rows, const Panel *panel, const Tile *tile, float scale, const float *row_max,
+                             float *factors, float *room) {
+    enum { KEYS_PER_ADVANCE = FLOATS_PER_ADVANCE / PANEL_ROWS / 2 };
+    const Range keys = within_block(tile->keys), words = words_of_keys(keys);
+    for (int32_t row = 0; row < panel->rows; row += 2 * LANES) {
+        const Floats peaks[2] = {load(row_max + row), load(row_max + row + LANES)};
+        const float *scores = tile->scores + row;
+        Floats totals[2] = {0};
+        float *to = room + row;
+        for (int32_t key = words.begin * WORD_ELEMENTS, end = words.end * WORD_ELEMENTS; key < end;) {
+            advance(panel->backlog);
+            const int32_t stop = min32(key + KEYS_PER_ADVANCE, end);
+            for (; key < stop; key += WORD_ELEMENTS, to += PANEL_ROWS)
+                if (key >= keys.begin && key + WORD_ELEMENTS <= keys.end)
+                    weigh_words(scores, keys, true, key, scale, peaks, totals, to);
+                else weigh_words(scores, keys, false, key, scale, peaks, totals, to);
+        }
+        for (int32_t v = 0, at = row; v < 2; v++, at += LANES)
+            store(factors + at, raise_softmax(rows, at, peaks[v], totals[v]));
     }
 }
 

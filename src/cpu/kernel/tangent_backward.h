@@ -117,7 +117,8 @@ static void accumulate_tangent_tile(const Problem *p, const BackwardPanel *state
         choose_summands(block, block->keys, rows_for(block->keys, block->k, p->head_size));
         block->arranged = true;
     }
-    sum_over_keys(panel, block, tile->keys, tile->gradients, p->head_size, state->dq, NULL);
+    sum_over_keys(panel, block, tile->keys, as_weights(panel, block, tile->keys, tile->gradients), p->head_size,
+                  state->dq, NULL);
 }
 
 #endif

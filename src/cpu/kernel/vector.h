@@ -71,6 +71,17 @@ INLINE Ints lane_numbers(void) {
     return numbers;
 }
 
+// Of `peak` and `count` vectors that lie `pitch` floats apart. Several chains hide the latency.
+INLINE Floats largest_of(const float *from, int64_t count, int64_t pitch, Floats peak) {
+    enum { CHAINS = 4 };
+    Floats peaks[CHAINS] = {peak, peak, peak, peak};
+    for (; count >= CHAINS; count -= CHAINS) {
+        UNROLLED for (int32_t i = 0; i < CHAINS; i++, from += pitch) peaks[i] = larger(load(from), peaks[i]);
+    }
+    for (; count > 0; count--, from += pitch) peaks[0] = larger(load(from), peaks[0]);
+    return larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3]));
+}
+
 INLINE int32_t any_lane(Ints condition) {
     int32_t any = 0;
     for (int32_t lane = 0; lane < LANES; lane++) any |= condition[lane];

@@ -28,7 +28,7 @@ static Walk take_walk(const Job *job, Arena *arena) {
     walk.block.k = take_block_rows(arena, p->head_size);
     walk.block.v = take_block_rows(arena, p->value_size);
     walk.block.summands_room = take_rows(arena, PAIRED * BLOCK_KEYS, p->backward ? p->head_size : p->value_size);
-    walk.block.weights_room = take_floats(arena, p->backward ? MOST_DEFERRED : 1, WEIGHT_WORDS);
+    walk.block.weights_room = take_floats(arena, p->backward ? MOST_DEFERRED : 2, WEIGHT_WORDS);
     walk.staging = take_rows(arena, PANEL_ROWS, max32(p->head_size, p->value_size));
     walk.list = take(arena, list_room(p), sizeof(int32_t));
     for (int32_t i = 0; i < job->task_panels; i++) {
