@@ -75,7 +75,7 @@ int32_t exa_workers_for_traffic(int32_t threads, double bytes) {
 enum { MAX_HOMES = 128 };
 
 // A cache line that goes from core to core costs as much as a small item, so each that is written stands alone.
-typedef struct {
+typedef struct { // NOLINT(clang-analyzer-optin.performance.Padding)
     ItemFunction *function;
     const void *argument;
     int64_t items;
