@@ -74,7 +74,7 @@ static void test_unusable_drivers(int n) {
         exa_status status;
         const char *words;
     } drivers[] = {
-        {12080, 2, 9, EXA_DEVICE_ERROR, "too old"},
+        {12030, 2, 9, EXA_DEVICE_ERROR, "too old"},
         {13000, 0, 9, EXA_DEVICE_ERROR, "CUDA_ERROR_NO_DEVICE"},
         {13000, 2, 7, EXA_UNSUPPORTED, "7.0, but must have 8.0"},
     };
@@ -87,6 +87,15 @@ static void test_unusable_drivers(int n) {
     EXPECT(driver->launches == 0);
     make_gpu_scene(simple, 1); // always a Hopper
     if (drivers[n].status == EXA_UNSUPPORTED) EXPECT_OK(run_pass(false));
+}
+
+static void test_refused_image(int unused) {
+    (void)unused;
+    driver->major = 13, driver->refusal = CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+    make_gpu_scene(simple, 0);
+    EXPECT_FAILURE(run_pass(false), EXA_DEVICE_ERROR, "device");
+    EXPECT(strstr(exa_last_error(), "CUDA_ERROR_UNSUPPORTED_PTX_VERSION") && strstr(exa_last_error(), exa_built_chips));
+    EXPECT(driver->launches == 0);
 }
 
 static void test_refusals(int unused) {
@@ -338,6 +347,15 @@ static void test_portable_kernels(int n) {
     EXPECT(most_shared_bytes >= chips[n].least << 10 && most_shared_bytes < chips[n].most << 10);
 }
 
+// An SM of 99 KB holds two CTAs of 48 KB, and a larger one two of the larger tiles.
+static void test_two_ctas(int n) {
+    bool is_small = n % 2, backward = n / 2;
+    driver->major = 8, driver->minor = is_small ? 6 : 0, driver->on_launch = expect_portable;
+    make_gpu_scene((Recipe){EXA_BFLOAT16, 1, 2, 2, 500, 500, backward ? 64 : 128, backward ? 64 : 128, CAUSAL}, 0);
+    EXPECT_OK(run_pass(backward));
+    EXPECT(most_shared_bytes > 0 && (most_shared_bytes <= 48 << 10) == is_small);
+}
+
 static void test_what_hopper_leaves_to_them(int n) {
     driver->on_launch = expect_portable;
     make_gpu_scene((Recipe){n ? EXA_FLOAT32 : EXA_BFLOAT16, 1, 2, 1, 70, 70, 64, n ? 64 : 257, BIAS}, 0);
@@ -375,6 +393,7 @@ int main(int count, char **arguments) {
     driver = library ? dlsym(library, "fake_driver") : NULL;
     EXPECT_THAT(driver, "LD_LIBRARY_PATH must lead to the fake driver");
     in_children("unusable driver", test_unusable_drivers, 3);
+    in_children("refused image", test_refused_image, 1);
     in_children("refusals", test_refusals, 1);
     in_children("explaining", test_explaining, 1);
     in_children("failing call", test_failing_call, 100);
@@ -383,6 +402,7 @@ int main(int count, char **arguments) {
     in_children("late errors", test_late_errors, 2);
     in_children("odd shapes and strides", test_odd_shapes_and_strides, 1);
     in_children("portable kernels", test_portable_kernels, 7);
+    in_children("two CTAs", test_two_ctas, 4);
     in_children("what Hopper leaves to them", test_what_hopper_leaves_to_them, 2);
     in_children("unknown chip", test_unknown_chip, 1);
     return 0;
