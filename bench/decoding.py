@@ -77,8 +77,16 @@ def compare(machine: Machine, rounds: int, title: str, calls: dict[str, tuple[in
         print(f"{title:26} {name:28} {time * 1e6:9.1f} us  {share}  {speed:5.2f}x", flush=True)
 
 
+def in_q8_0(name: str, x: Tensor) -> dict[str, Any]:
+    """The arguments for ggml's rows, in which each 32 int8 follow their float16 scale."""
+    codes, scales = exattn.quantize(x.unflatten(-1, (-1, 32)).flatten(2, 3), torch.int8)
+    blocks = torch.cat([scales.half().view(torch.int8), codes], -1).unflatten(2, (x.shape[2], -1))
+    scales = blocks[..., :2].view(torch.float16)[..., 0]
+    return {name: blocks.flatten(-2)[..., 2:], f"{name}_scale": scales, f"{name}_gap": 2}
+
+
 def narrow_caches(machine: Machine, rounds: int) -> None:
-    batch, keys = (2, 16384) if machine.device == "cpu" else (16, 32768)
+    batch, keys = (1, 32768) if machine.device == "cpu" else (16, 32768)
     wide = {name: machine.normal(batch, keys, 8, 128) for name in "kv"}
     common = {"q": machine.normal(batch, 1, 32, 128), "kv_lengths": lengths(machine, *[keys] * batch)}
     table = shuffled_table(machine, batch, keys)
@@ -98,6 +106,8 @@ def narrow_caches(machine: Machine, rounds: int) -> None:
         "e4m3, head scales, pages": call(torch.float8_e4m3fn, "head", table),
         "e4m3, token scales, pages": call(torch.float8_e4m3fn, "token", table),
     }
+    if machine.device == "cpu":
+        calls["q8_0"] = 2 * wide["k"].numel() * 34 // 32, common | in_q8_0("k", wide["k"]) | in_q8_0("v", wide["v"])
     compare(machine, rounds, f"8 bits b{batch} n{keys}", calls)
 
 

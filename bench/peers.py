@@ -60,12 +60,13 @@ def pytorch(device: str, *gpu_backends: str) -> dict[str, Attention]:
     return {"torch": sdpa(None)} if device == "cpu" else {name: sdpa(GPU_BACKENDS[name]) for name in gpu_backends}
 
 
-def flex(visible: Callable[..., Tensor], length: int, device: str) -> Attention:
+def flex(visible: Callable[..., Tensor], length: int, device: str, **kernel_options: Any) -> Attention:
     """Compiled FlexAttention. On the CPU it has no backward pass."""
     torch.compiler.reset()  # PyTorch compiles one function only eight times
     blocks = create_block_mask(visible, None, None, length, length, device)
     compiled: Any = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return lambda *inputs, score=None: compiled(*(t.transpose(1, 2) for t in inputs), score, blocks).transpose(1, 2)
+    compiled = functools.partial(compiled, block_mask=blocks, kernel_options=kernel_options)
+    return lambda *inputs, score=None: compiled(*(t.transpose(1, 2) for t in inputs), score).transpose(1, 2)
 
 
 def installed(device: str, package: str, module: str) -> Any:

@@ -26,7 +26,8 @@ def cell(machine: Machine, name: str, score_of: Callable[..., Score], *trained: 
         return lambda q, k, v, *tables, **options: attention(q, k, v, score=score_of(*tables), **options)
 
     def contenders() -> dict[str, Attention]:
-        flex = peers.flex(is_causal, shape[1], machine.device)
+        stages = {"bwd_num_stages": 2} if trained else {}  # its usual three then outgrow shared memory
+        flex = peers.flex(is_causal, shape[1], machine.device, **stages)
         return {"flex": scored(flex), "exattn": scored(partial(exattn.attention, causal=True))}
 
     inputs = [*(machine.normal(*shape) for _ in "qkv"), *trained]

@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).parents[2]))
 from bench import __main__ as bench
 from bench import (
     cells,
+    decoding,
     derivatives,
     engine,
     latent,
@@ -143,6 +144,12 @@ def test_the_656_bytes_stand_for_their_rows():
     torch.testing.assert_close(
         exattn.attention(q, **cache), exattn.attention(q, pool, pool[..., :512]), atol=0.05, rtol=0
     )
+
+
+def test_q8_0_stands_for_its_rows():
+    q, k, v = torch.randn(3, 1, 50, 2, 64)
+    out = exattn.attention(q, **decoding.in_q8_0("k", k), **decoding.in_q8_0("v", v))
+    torch.testing.assert_close(out, exattn.attention(q, k, v), atol=0.03, rtol=0)
 
 
 @pytest.fixture
