@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens, and gives the results that it gave then, up to the last bits."""
+"""What a release stored opens, and gives the results that it gave then, up to the last bits."""
 
 import dataclasses
 import pickle
@@ -21,6 +21,7 @@ import exattn.torch_ops
 pytestmark = [pytest.mark.unguarded, pytest.mark.one_per_device]
 
 STORED = Path(__file__).with_name("stored") / "0.1.0"
+PROGRAMS = sorted(STORED.parent.glob("*/*.pt2"))
 
 
 def unpickled(name):
@@ -77,9 +78,9 @@ def test_a_saved_model_that_holds_functions_and_a_mask(weights_only):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", ["training", "by_hand", "decoding", "unscaled"])
-def test_an_exported_program(name, compiled):
-    run, module = torch.load(STORED / "runs.pt")[name], torch.export.load(STORED / f"{name}.pt2").module()
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
+def test_an_exported_program(path, compiled):
+    run, module = torch.load(path.with_name("runs.pt"))[path.stem], torch.export.load(path).module()
     inputs = [x.clone().requires_grad_(run["gradients"] is not None) for x in run["inputs"]]
     torch.compiler.reset()
     results = (torch.compile(module, backend="aot_eager") if compiled else module)(*inputs)

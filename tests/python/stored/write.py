@@ -1,4 +1,4 @@
-"""Wrote the folder 0.1.0, with that release on PYTHONPATH. Another release writes a folder of its own name.
+"""Wrote each folder here, with the release of that name on PYTHONPATH. A release stores only what is new in it.
 
 Each file holds its inputs and the results of the release that wrote it. test_stored.py opens them.
 """
@@ -85,6 +85,18 @@ def unscaled(q, k, v, k_cache, v_cache, slots, table, lengths):
     return (exattn.attention(q / 50, k_cache, v_cache, page_table=table, kv_lengths=lengths) / 50,)
 
 
+def scored(q, k, v, table):
+    def score(s, batch, head, i, j):
+        return torch.tanh(s) * (j % 3 + 1) + table[head, i - j + 20]
+
+    return exattn.attention(q, k, v, causal=True, score=score, return_lse=True)
+
+
+def sparse(q, codes, scales, tail, indices):
+    cache = {"k_scale": scales, "v_scale": scales, "k_gap": 2, "v_gap": 2, "k_tail": tail}
+    return exattn.attention(q, codes, codes, **cache, key_indices=indices, key_block=2, return_max=True)
+
+
 class Program(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -94,7 +106,7 @@ class Program(torch.nn.Module):
         return self.function(*inputs)
 
 
-def write_programs():
+def write_first_programs():
     caches = (torch.randint(-99, 99, (3, 4, 1, 8), dtype=torch.int8) for _ in "kv")
     step = (*qkv(1), *caches, torch.tensor([[2]]), torch.tensor([[2, 0]]), torch.tensor([7]))
     cases = {
@@ -103,15 +115,26 @@ def write_programs():
         decoding: step,
         unscaled: step,
     }
+    write_programs(cases)
+
+
+def write_scored_and_sparse_programs():
+    cache = torch.randint(-99, 99, (1, 20, 1, 34), dtype=torch.int8), (torch.rand(1, 20, 1, 2) / 50).half()
+    step = torch.randn(1, 3, 2, 40), *cache, torch.randn(1, 20, 1, 8), torch.randint(-1, 10, (1, 3, 1, 4))
+    write_programs({scored: (*qkv(20), torch.randn(2, 40)), sparse: step})
+
+
+def write_programs(cases):
     runs = {}
     for function, inputs in cases.items():
         program = torch.export.export(Program(function), tuple(x.clone() for x in inputs))
         for node in (node for module in program.graph_module.modules() for node in module.graph.nodes):
             node.meta.pop("stack_trace", None)  # which names folders of this machine
         torch.export.save(program, FOLDER / f"{function.__name__}.pt2")
-        used = [x.clone().requires_grad_(function is training) for x in inputs]
+        trains = function in (training, scored)
+        used = [x.clone().requires_grad_(trains) for x in inputs]
         results = function(*used)
-        gradients = torch.autograd.grad(results, used, results) if function is training else None
+        gradients = torch.autograd.grad(results, used, results) if trains else None
         runs[function.__name__] = {"inputs": inputs, "results": results, "after": used, "gradients": gradients}
     torch.save(runs, FOLDER / "runs.pt")
 
@@ -167,8 +190,13 @@ def write_dropout():
     torch.save({"seeds": seeds, "kept": kept}, FOLDER / "dropout.pt")
 
 
+WRITERS = {
+    "0.1.0": (write_pickles, write_model, write_first_programs, write_jax_program, write_caches, write_dropout),
+    "0.2.0": (write_scored_and_sparse_programs,),
+}
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for write in (write_pickles, write_model, write_programs, write_jax_program, write_caches, write_dropout):
+    for write in WRITERS[exattn.__version__]:
         torch.manual_seed(0)
         write()
