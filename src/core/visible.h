@@ -229,6 +229,7 @@ SHARED float scale_of_column(const Scales *scales, int32_t head, Place place, in
 // Where a column lies in its row.
 SHARED int32_t with_gaps(const Scales *scales, int32_t column) {
 #ifdef __CUDACC__ // a GPU refuses gaps
+    (void)scales;
     return column;
 #else
     return column + (column >> scales->column_shift) * scales->gap;
