@@ -234,7 +234,7 @@ def test_explain_gives_each_shape_a_type_that_c_takes(monkeypatch, keyword):
     monkeypatch.setattr(_native, "explain", lambda *given: (seen.append(given[1]), explain(*given))[1])
     for arguments, expected, _ in calls_with(keyword):
         if arguments[keyword] is not TILED:  # which has no form as a shape
-            is_scaled = keyword.endswith(("_scale", "_tail"))
+            is_scaled = keyword.endswith(("_scale", "_tail", "_gap"))
             types = {"dtype": "int8" if keyword == "q_scale" else "float32", "kv_dtype": "int8" if is_scaled else None}
             exattn.explain(**tree_map_only(torch.Tensor, lambda x: tuple(x.shape), arguments), **types)
             assert expected.keys() <= seen.pop().keys()
