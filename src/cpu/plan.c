@@ -19,7 +19,7 @@ static double count_rows(const Problem *p) { return (double)(p->packed ? 1 : p->
 static int32_t choose_task_panels(const Problem *p, const Kernels *kernels, int32_t threads) {
     const int32_t panel_rows = kernels->panel_rows;
     // The faster the products, the more rows it takes to pay for loading a block.
-    const double fewest = p->backward ? MIN_TASK_ROWS : fmax(MIN_TASK_ROWS, kernels->operations_per_cycle / 4.0);
+    const double fewest = p->backward ? MIN_TASK_ROWS : fmax(MIN_TASK_ROWS, kernels->operations_per_cycle / 5.0);
     double per_thread = count_rows(p) / (p->backward ? BACKWARD_THREADS : threads);
     double rows = fmax(per_thread / TASKS_PER_THREAD, fmin(per_thread, fewest));
     double fitting = TASK_FLOATS / ((double)p->head_size + p->value_size + (p->head_size == 0)) / (1 + p->backward);

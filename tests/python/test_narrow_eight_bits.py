@@ -21,7 +21,7 @@ def build(case):
 
 @pytest.mark.cases(
     [
-        *(case.but(heads=3 * group, kv_heads=3) for case in CACHES for group in (1, 2, 7)),
+        *(case.but(heads=3 * group, kv_heads=3) for case in CACHES for group in (1, 2, 3, 7)),
         *(BY_TOKEN.but(scales=f"-/{kind}/{kind}", page=5) for kind in ("tensor", "head", "row", "2")),
         *(BY_BLOCK.but(scale_type=name, block=16, size=80, indices=50) for name in blockwise.SCALE_TYPES),
         BY_BLOCK.but(block=64, scale_type="e8m0", heads=40, kv_heads=40, dropout=0.2),

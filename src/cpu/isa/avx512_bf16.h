@@ -16,6 +16,13 @@ INLINE Floats weight_of(Floats x) {
     return _mm512_scalef_ps(polynomial(_mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF), power_of_two, 4), x);
 }
 
+// Ties round up, which takes fewer operations than the conversion. A NaN may be lost, but the row's sum keeps it.
+INLINE Floats word_of(const Floats *weights) {
+    __m512i first = (__m512i)((Words)weights[0] + 0x8000), second = (__m512i)((Words)weights[1] + 0x8000);
+    Ints upper_halves = lane_numbers() % 4 * 0x0404 + 0x0302;
+    return (Floats)_mm512_mask_shuffle_epi8(second, 0x3333333333333333, first, (__m512i)upper_halves);
+}
+
 INLINE Floats round_in_turn(Floats a, Floats b) { return (Floats)_mm512_cvtne2ps_pbh(b, a); }
 
 INLINE Floats round_alternately(Floats a, Floats b) {

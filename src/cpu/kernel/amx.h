@@ -5,8 +5,6 @@
 #include "cpu/kernel/product.h"
 
 enum { SIDE = 16, REGISTER_SIDE = 2 * SIDE, REGISTERS = 8 };
-// Lookahead is paced for vector units, which take this many times as long for a word.
-enum { SPEED_UP = 2 };
 
 _Static_assert(SIDE - LANES == 0 && SIDE - DEPTH_STEP == 0, "a register is a square of whole vectors");
 
@@ -41,7 +39,6 @@ static void multiply_register_tile(const Product *p, int64_t row, int64_t column
     const int64_t a_pitch = p->a_row_stride, b_pitch = p->b_pitch, c_pitch = p->c_pitch;
     const float *a = p->a + row * a_pitch, *b = p->b + column;
     float *c = p->c + row * c_pitch + column;
-    look_ahead(p->ahead, p->depth * REGISTER_SIDE * REGISTER_SIDE / SPEED_UP);
     if (p->ending == STORE || p->ending == STORE_ROW_MAX) {
         ZERO_TILE(0);
         ZERO_TILE(1);
@@ -54,6 +51,7 @@ static void multiply_register_tile(const Product *p, int64_t row, int64_t column
         if (tall && wide) LOAD_TILE(3, c + SIDE * c_pitch + SIDE, c_pitch);
     }
     for (int32_t left = p->depth; left > 0; left -= SIDE, a += SIDE, b += SIDE * b_pitch) {
+        look_ahead(p->ahead, SIDE * REGISTER_SIDE * REGISTER_SIDE);
         LOAD_TILE(4, a, a_pitch);
         LOAD_TILE(6, b, b_pitch);
         MULTIPLY_TILES(0, 4, 6);

@@ -47,8 +47,10 @@ typedef enum {
     FOLDED,   // 8 bits in place and as they are: a row's one scale multiplies its scores or weights
 } Route;
 
-// In place, each group of rows widens the keys again.
-enum { MOST_ROWS_IN_PLACE = 2 * STRIP_REGISTER_ROWS };
+// In place, each group of rows widens the keys again, which costs e4m3 twice as much.
+static int32_t most_rows_in_place(int32_t type) {
+    return type == EXA_INT8 ? 2 * STRIP_REGISTER_ROWS : type == EXA_FLOAT8_E4M3 ? STRIP_REGISTER_ROWS : 0;
+}
 
 // Whether products with codes that lack their scales stay far inside float32's range.
 static bool has_modest_queries(const Panel *panel, int32_t columns) {
@@ -62,7 +64,7 @@ static Route choose_route(const Walk *walk, StripProduct product, Source source,
     const int32_t type = source.view->type;
     if (walk->block.any_missing || source.view->stride[COLUMN] != 1 || source.columns % LANES) return WIDENED;
     if (!is_eight_bit(type)) return IN_PLACE;
-    if (type == EXA_FLOAT8_E5M2 || source.own_columns < source.columns || rows > MOST_ROWS_IN_PLACE) return WIDENED;
+    if (source.own_columns < source.columns || rows > most_rows_in_place(type)) return WIDENED;
     if (source.scales->column_shift) return IN_PLACE;
     return product == SUM_VALUES || has_modest_queries(walk->panels, source.columns) ? FOLDED : IN_PLACE;
 }
@@ -126,11 +128,11 @@ static void multiply_stream(const Walk *walk, StripProduct product, Stream strea
     const Route route = choose_route(walk, product, source, strip.row_count);
     const bool lifts = route == FOLDED && product == SUM_VALUES;
     const int32_t register_tiles = count_register_tiles(product, strip.row_count, strip.columns) * strip.heads;
-    // With one row to a key head there is no arithmetic to hide a prefetch behind: the loads themselves run ahead,
-    // unless holes hide the stream from the hardware, as where each key is followed by its value.
+    // With one row to a key head there is little arithmetic to hide a prefetch behind. A short task then leaves it to
+    // the hardware, unless holes hide the stream from that, as where each key is followed by its value.
     const bool has_holes = view->stride[HEAD] != source.columns && view->stride[ROW] != source.columns;
     const bool prefetches =
-        strip.row_count > 1 || strip.heads == 1 || has_holes || route == WIDENED || is_eight_bit(view->type);
+        strip.row_count > 1 || length_of(walk->keys) > BLOCK_KEYS || strip.heads == 1 || has_holes || route == WIDENED;
 
     strip.tile = lifts ? tile->gradients : tile->scores;
     if (lifts) FOR_TILE(panel, tile) store(strip.tile + at, load(tile->scores + at) * (lift * shrink_of(view->type)));

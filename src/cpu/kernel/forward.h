@@ -128,7 +128,9 @@ static void prepare_wide_tile(Walk *walk, const Panel *panel) {
 
 static void forward_task(const Job *job, Walk *walk, ForwardPanel *states) {
     const Problem *p = &job->problem;
-    open_products(walk->backlog);
+    const bool is_wide = !walk->panels->narrow;
+    if (is_wide) open_products(walk->backlog);
+    else *walk->backlog = (Backlog){0};
     for (int32_t key = next_key(walk, 0); key < walk->keys.end; key = next_key(walk, walk->block.keys.end)) {
         if (is_interrupted(job)) break;
         bool folds = leaves_segment(&walk->block, key);
@@ -140,14 +142,13 @@ static void forward_task(const Job *job, Walk *walk, ForwardPanel *states) {
         for (int32_t i = 0; i < walk->task.panels; i++) {
             if (!find_tile(p, &walk->panels[i], &walk->block, walk->tile)) continue;
             start_forward_panel(walk, &states[i]);
-            const bool is_wide = !walk->panels[i].narrow;
             if (is_wide) prepare_wide_tile(walk, &walk->panels[i]);
             (PAIRED && is_wide && !p->dropout_threshold ? attend_tile_in_words : attend_tile)(walk, &states[i]);
             forget_screening(&walk->block);
         }
     }
     settle(walk->backlog);
-    close_products(walk->backlog);
+    if (is_wide) close_products(walk->backlog);
     for (int32_t i = 0; i < walk->task.panels && !is_interrupted(job); i++) finish_forward_panel(job, walk, &states[i]);
     Cut *cut = &job->cuts[walk->task.batch];
     if (cut->splits > 1) cut->unfinished--;

@@ -7,7 +7,7 @@
 
 enum { PAIR_LANES = 2 * LANES, SUMMANDS_PITCH = BLOCK_KEYS / 2 + LINE_FLOATS };
 
-// The instruction set defines these, multiply_words and weight_of.
+// The instruction set defines these, multiply_words, weight_of and word_of.
 INLINE Floats round_in_turn(Floats a, Floats b);     // a0 a1 ... b0 b1 ...
 INLINE Floats round_alternately(Floats a, Floats b); // a0 b0 a1 b1 ...
 // Reads `count` elements, from 1 to PAIR_LANES, and gives zeros after them.
@@ -20,8 +20,6 @@ INLINE Ints finite_elements(Floats words) { return (Ints)(((Elements)words & 0x7
 INLINE Floats element_of(Floats words, int32_t index) {
     return (Floats)(index ? (Words)words & 0xFFFF0000 : (Words)words << 16);
 }
-
-INLINE Floats word_of(const Floats *weights) { return round_alternately(weights[0], weights[1]); }
 
 static Floats gather_pairs(Matrix from, int32_t row, int32_t column, int32_t count) {
     Floats halves[2] = {splat(0), splat(0)};

@@ -67,13 +67,15 @@ static void place_panel(const Problem *p, const Sequence *s, int32_t batch, Pane
     panel->lines = mask_lines(&p->tile_mask, batch, place.heads, tokens_of(panel)), panel->next_shown = -1;
     place_heads(p, panel);
     panel->seen_by_any = (Range){0, 0}, panel->seen_by_all = (Range){0, s->keys};
-    for (int32_t row = 0; row < PANEL_ROWS; row++) {
-        Range keys = panel->seen_by_all;
-        if (row < panel->rows) keys = keys_of_row(p, s, batch, panel->first_row + panel->token_of[row]);
+    for (int32_t row = 0; row < panel->rows; row++) {
+        Range keys = keys_of_row(p, s, batch, panel->first_row + panel->token_of[row]);
         panel->key_begin[row] = keys.begin, panel->key_end[row] = keys.end;
         panel->seen_by_any = hull(panel->seen_by_any, keys);
         panel->seen_by_all = intersect(panel->seen_by_all, keys);
     }
+    const Range all = panel->seen_by_all;
+    for (int32_t row = panel->rows; row < PANEL_ROWS; row++)
+        panel->key_begin[row] = all.begin, panel->key_end[row] = all.end;
 }
 
 // The rows of one of the panel's heads, which count from 0.

@@ -50,4 +50,12 @@ INLINE void fetch_lines(Queue *queue, int32_t count) {
     }
 }
 
+// A burst of prefetches stalls like loads do. So a register tile fetches `lines` at each of its steps, if its share
+// lasts for that, which is what this returns. The rest of the share is fetched here.
+INLINE bool spread_share(Queue *queue, int32_t lines, int64_t steps) {
+    const bool spreads = lines > 0 && lines * steps <= queue->per_register_tile;
+    fetch_lines(queue, queue->per_register_tile - (spreads ? lines * (int32_t)steps : 0));
+    return spreads;
+}
+
 #endif

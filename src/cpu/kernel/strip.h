@@ -60,15 +60,18 @@ INLINE Floats sum_each(Floats vectors[LANES]) {
 
 INLINE int32_t keys_per_patch(int32_t rows) { return LANES / (rows == 3 ? STRIP_REGISTER_ROWS : rows); }
 
+INLINE int32_t lines_read(Form form, int32_t vectors) { return vectors * LANES * type_bytes(form.type) / CACHE_LINE; }
+
 // A register tile has up to LANES scores.
 INLINE void dot_patches(const Strip *s, Form form, Group group) {
-    const int32_t rows = form.rows, keys = keys_per_patch(rows);
+    const int32_t rows = form.rows, keys = keys_per_patch(rows), lines = lines_read(form, keys);
     const int64_t columns = s->columns;
     for (int64_t first = 0; first < s->count; first += keys) {
-        fetch_lines(s->queue, s->queue->per_register_tile);
+        const bool spreads = spread_share(s->queue, lines, columns / LANES);
         Floats sums[LANES];
         UNROLLED for (int32_t i = 0; i < LANES; i++) sums[i] = splat(0);
         for (int64_t column = 0; column < columns; column += LANES) {
+            if (spreads) fetch_lines(s->queue, lines);
             Floats queries[STRIP_REGISTER_ROWS];
             UNROLLED for (int32_t r = 0; r < rows; r++) queries[r] =
                 in_register(load(group.rows + r * columns + column));
@@ -88,8 +91,8 @@ INLINE void dot_patches(const Strip *s, Form form, Group group) {
 }
 
 INLINE void sum_register_tile(const Strip *s, Form form, Group group, int64_t column, int32_t vectors) {
-    fetch_lines(s->queue, s->queue->per_register_tile);
-    const int32_t rows = form.rows;
+    const int32_t rows = form.rows, lines = lines_read(form, vectors);
+    const bool spreads = spread_share(s->queue, lines, s->count);
     const int64_t columns = s->columns;
     float *out = group.rows + column;
     Floats sums[STRIP_REGISTER_ROWS][STRIP_REGISTER_VECTORS];
@@ -98,6 +101,7 @@ INLINE void sum_register_tile(const Strip *s, Form form, Group group, int64_t co
     }
     const float *weights = group.tile;
     for (int64_t key = 0; key < s->count; key++, weights += PANEL_ROWS) {
+        if (spreads) fetch_lines(s->queue, lines);
         Floats values[STRIP_REGISTER_VECTORS];
         UNROLLED for (int64_t v = 0; v < vectors; v++) values[v] = load_key(s, form, group, key, column + v * LANES);
         UNROLLED for (int32_t r = 0; r < rows; r++) {
