@@ -1,5 +1,6 @@
 """The one place where Python's keywords become the C interface's fields. The C library checks their values."""
 
+import math
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ from exattn._frameworks.base import Array, Arrays, Framework, Problem, plain_num
 from exattn._options import OPTIONS, SCALES, TABLES, fields_of
 
 Keywords: TypeAlias = dict[str, Any]
+_LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
 
 def layout_number(layout: str) -> int:
@@ -30,6 +32,8 @@ def scale_fields(framework: Arrays, like: Array, **scales: float | Array | None)
     for name, given in scales.items():
         scale = given if isinstance(given, framework.array_type) else plain_number(given)
         if isinstance(scale, Real):
+            if not abs(scale) <= _LARGEST_FLOAT32 and abs(scale) < math.inf:
+                raise ValueError(f"{name} is too large for float32")
             number = float(scale)
             if number not in arrays:
                 arrays[number] = framework.empty(like, (1,), framework.float32)

@@ -31,6 +31,7 @@ def bad_calls(new):
         (TypeError, "v_scale .* 8-bit", {"v_scale": new(dtype=single)}),
         (TypeError, "k_scale", {"k_scale": new(1, dtype=whole)}),
         (TypeError, "k_scale", {"k_scale": "1"}),
+        *((ValueError, "k_scale is too large", {"k_scale": scale}) for scale in (-1e39, 10**400)),
         *(
             (ValueError, "k_scale", {"k_scale": new(*shape, dtype=single)})
             for shape in ((2,), (4, 1), (9, 12, 2, 16), (2, 12, 2, 1), (4, 1, 1), (13, 1, 1), (0, 1, 1), (1,) * 5)
