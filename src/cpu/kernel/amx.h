@@ -33,13 +33,27 @@ static void open_products(Backlog *backlog) {
 
 static void close_products(Backlog *backlog) { shape_tiles(backlog->callers_state); }
 
+// C passes through the cache once, and not a second time to be rescaled. `sums` is a register tile.
+static void rescale_and_add(const Product *p, int64_t row, int64_t column, const float *sums) {
+    const int64_t pitch = p->c_pitch, rows = min64(p->rows - row, REGISTER_SIDE);
+    for (int64_t at = 0; at < REGISTER_SIDE && column + at < p->columns; at += LANES) {
+        const Floats factor = load(p->per_column + column + at);
+        float *c = p->c + row * pitch + column + at;
+        UNROLLED_BY_4 for (int64_t r = 0; r < rows; r++, c += pitch)
+            store(c, multiply_add(load(c), factor, load(sums + r * REGISTER_SIDE + at)));
+    }
+}
+
 // Sums lie in registers 0 and 1 above 2 and 3, A in 4 above 5, and B in 6 and 7. A's depth must be dense.
 static void multiply_register_tile(const Product *p, int64_t row, int64_t column) {
     const bool tall = row + SIDE < p->rows, wide = column + SIDE < p->columns;
-    const int64_t a_pitch = p->a_row_stride, b_pitch = p->b_pitch, c_pitch = p->c_pitch;
+    const int64_t a_pitch = p->a_row_stride, b_pitch = p->b_pitch;
+    const bool rescales = p->ending == RESCALE_AND_ADD;
+    _Alignas(CACHE_LINE) float sums[REGISTER_SIDE * REGISTER_SIDE];
+    const int64_t c_pitch = rescales ? REGISTER_SIDE : p->c_pitch;
     const float *a = p->a + row * a_pitch, *b = p->b + column;
-    float *c = p->c + row * c_pitch + column;
-    if (p->ending == STORE || p->ending == STORE_ROW_MAX) {
+    float *c = rescales ? sums : p->c + row * c_pitch + column;
+    if (p->ending != ADD) {
         ZERO_TILE(0);
         ZERO_TILE(1);
         ZERO_TILE(2);
@@ -68,6 +82,7 @@ static void multiply_register_tile(const Product *p, int64_t row, int64_t column
     if (wide) STORE_TILE(1, c + SIDE, c_pitch);
     if (tall) STORE_TILE(2, c + SIDE * c_pitch, c_pitch);
     if (tall && wide) STORE_TILE(3, c + SIDE * c_pitch + SIDE, c_pitch);
+    if (rescales) rescale_and_add(p, row, column, sums);
 }
 
 // Scales the stored rows of one register tile's height, and raises the row maxima.
@@ -89,20 +104,13 @@ static void multiply(const Product *p) {
     }
 }
 
-static void rescale_columns(const Product *p) {
-    for (int64_t column = 0; column < p->columns; column += LANES) {
-        Floats factor = load(p->per_column + column);
-        if (!any_lane(factor != 1)) continue;
-        float *c = p->c + column;
-        for (int64_t row = 0, rows = p->rows, pitch = p->c_pitch; row < rows; row++, c += pitch)
-            store(c, load(c) * factor);
-    }
-}
-
 static void defer(Backlog *backlog, const Product *p) {
-    if (p->ending == RESCALE_AND_ADD) rescale_columns(p);
     if (p->rows == 0 || p->columns == 0) return;
-    backlog->products[backlog->count++] = *p;
+    Product *waiting = &backlog->products[backlog->count];
+    *waiting = *p;
+    if (p->ending == RESCALE_AND_ADD)
+        waiting->per_column = memcpy(backlog->factors[backlog->count], p->per_column, sizeof *backlog->factors);
+    backlog->count++;
     backlog->patches += (int32_t)(ceil_div(p->rows, REGISTER_SIDE) * ceil_div(p->columns, REGISTER_SIDE));
 }
 

@@ -31,6 +31,7 @@ enum { MOST_DEFERRED = 3, ADVANCES_PER_TILE = 32 };
 // Where a unit of its own multiplies, the sums of one tile wait here, and run beside the next tile's softmax.
 typedef struct {
     _Alignas(CACHE_LINE) char callers_state[CACHE_LINE];
+    float factors[MOST_DEFERRED][PANEL_ROWS]; // each product's `per_column`
     Product products[MOST_DEFERRED];
     int32_t count, done; // products
     int32_t row, column; // of the next register tile
