@@ -32,7 +32,8 @@ def scale_fields(framework: Arrays, like: Array, **scales: float | Array | None)
     for name, given in scales.items():
         scale = given if isinstance(given, framework.array_type) else plain_number(given)
         if isinstance(scale, Real):
-            if not abs(scale) <= _LARGEST_FLOAT32 and abs(scale) < math.inf:
+            size: Any = abs(scale)  # float() would overflow
+            if _LARGEST_FLOAT32 < size < math.inf:
                 raise ValueError(f"{name} is too large for float32")
             number = float(scale)
             if number not in arrays:
