@@ -105,7 +105,7 @@ def attention(
         dropout: The share of weights dropped, in [0, 1).
         seed: An integer, one int64 on the device, or a JAX key. Default: drawn from the framework's generator.
         layout: "bhsd" puts the heads before the sequence, in the inputs and the output.
-        deterministic: False allows the last bits of gradients to differ between runs, which saves Hopper GPUs a
+        deterministic: False allows the last bits of dq to differ between runs, which saves Hopper GPUs a
             little time in long sequences.
         return_lse: Also return the natural log of each row's softmax denominator, float32 (batch, heads, queries).
         out: Written in place, at any strides, in q's type or float32. It has no autograd.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import exattn
 import serving
 import test_blockwise_scales as blockwise
 from checking import assert_near, assert_same_bits, compare
@@ -56,3 +57,17 @@ def test_scales_of_any_size(backend, case, k, v):
     for name, factor in (("q", 1 / k), ("k_scale", k), ("v_scale", v)):
         request.arguments[name] = request.arguments[name] * factor
     assert_near("out", request.run()["out"] / v, expected.double(), 2e-5)
+
+
+@pytest.mark.parametrize("codes", [torch.int8, serving.E4M3])
+def test_an_infinite_scale_does_not_hide_a_key(backend, codes):
+    k, v = torch.ones(2, 1, 2, 1, 16)
+    k[0, 1], k[0, 1, 0, 0] = -1, 0
+    scales = torch.tensor([1, torch.inf]).view(1, 2, 1, 1)
+    assert exattn.attention(torch.ones(1, 1, 1, 16), k.to(codes), v.to(codes), k_scale=scales, v_scale=1).isnan().all()
+
+
+def test_tiny_queries_times_small_codes_do_not_underflow(backend):
+    q, (k, v) = torch.randn(1, 1, 1, 64).sign(), torch.randn(2, 1, 40, 1, 64).to(serving.E4M3)
+    exact = (q.double()[0, 0] @ k.double()[0, :, 0].T / 8).softmax(-1) @ v.double()[0, :, 0]
+    assert_near("out", exattn.attention(q * 2.0**-118, k, v, k_scale=2.0**118)[0, 0], exact, 2e-5)

@@ -54,10 +54,12 @@ static int32_t most_rows_in_place(int32_t type) {
 
 // Whether products with codes that lack their scales stay far inside float32's range.
 static bool has_modest_queries(const Panel *panel, int32_t columns) {
-    Ints huge = {0};
-    for (int64_t at = 0, end = (int64_t)panel->rows * columns; at < end; at += LANES)
-        huge |= (magnitude(load(panel->q + at)) > 0x1p100F) & is_finite(load(panel->q + at));
-    return !any_lane(huge);
+    Ints extreme = {0};
+    for (int64_t at = 0, end = (int64_t)panel->rows * columns; at < end; at += LANES) {
+        const Floats size = magnitude(load(panel->q + at));
+        extreme |= ((size > 0x1p100F) & is_finite(size)) | ((size < 0x1p-100F) & (size > 0));
+    }
+    return !any_lane(extreme);
 }
 
 static Route choose_route(const Walk *walk, StripProduct product, Source source, int32_t rows) {
@@ -98,6 +100,7 @@ static void multiply_one_strip(const Walk *walk, StripProduct product, Route rou
         list_rows(walk, &given->view, given->shift, stream.keys, list);
         gather_scales(&strip, &given->view, list, scales);
         if (stream.finite) keep_finite_floats(scales, count_strip_scales(&strip));
+        if (route == FOLDED && product == DOT_KEYS) replace_infinite_scales(&strip, scales);
         if (route == FOLDED) stream.source.scales = &as_in_place;
         else strip.scales = scales;
     }

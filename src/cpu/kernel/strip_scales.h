@@ -32,6 +32,11 @@ static void gather_scales(const Strip *s, const View *view, const char *const *l
     }
 }
 
+// By NaN. Times a sum of products, an infinity could give -inf and hide a key whose own products make NaN.
+static void replace_infinite_scales(const Strip *s, float *scales) {
+    for (int32_t i = 0, count = count_strip_scales(s); i < count; i++) scales[i] += scales[i] * 0;
+}
+
 // Multiplies the strip's scores or weights by one scale for each head and key.
 static void fold_scales(const Strip *s, const float *scales) {
     typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
