@@ -76,8 +76,8 @@ static double count_operations(const Problem *p, const Variant *variant, int32_t
     bool makes_dk_and_dv = pass == BACKWARD_FUSED_PASS || pass == BACKWARD_KEYS_PASS;
     if (pass == DECODE_LATENT_PASS || pass == DECODE_LATENT_THIN_PASS)
         return 2.0 * (MLA_KEYS + WIDEST_VALUES) * tile_rows;
-    if (variant->head_size > LARGEST_HEAD) // S and dP are computed again for the second half of a result's columns
-        return 2.0 * (makes_dk_and_dv ? 6 : makes_dq ? 5 : 3) * WIDEST_VALUES * tile_rows;
+    if (variant->head_size > LARGEST_HEAD) // the forward pass makes S twice, and the sweep for dK and dV S and dP
+        return 2.0 * (makes_dk_and_dv ? 6 : 3) * WIDEST_VALUES * tile_rows;
     int32_t columns = (1 + makes_dk_and_dv) * (variant->head_size + value_size_of(variant));
     return 2.0 * (columns + makes_dq * variant->head_size) * tile_rows;
 }
